@@ -1,0 +1,134 @@
+//! The keys that add virtio devices.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::null_as_default;
+
+/// One entry of the `drives` key.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Drive {
+    /// Unique among drives. Its first 20 bytes are the disk's serial number.
+    pub drive_id: String,
+    /// Adds `root=` for this drive to the kernel's command line.
+    pub is_root_device: bool,
+    /// A raw image or a block device.
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub path_on_host: PathBuf,
+    /// Whether the guest is denied writes.
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub is_read_only: bool,
+    /// The root partition, when it is not the whole drive.
+    pub partuuid: Option<String>,
+    /// Whether the guest can flush.
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub cache_type: CacheType,
+    /// Must be `Sync`.
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub io_engine: IoEngine,
+    /// Limits reads and writes together.
+    pub rate_limiter: Option<RateLimiter>,
+    /// A vhost-user back end. Recognised only to be refused.
+    pub socket: Option<PathBuf>,
+}
+
+/// What a drive promises about written data.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CacheType {
+    /// The guest cannot flush, so a host crash can lose its writes.
+    #[default]
+    Unsafe,
+    /// A flush in the guest reaches the host's storage.
+    Writeback,
+}
+
+/// How Firecracker would perform a drive's I/O.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum IoEngine {
+    /// Ordinary system calls.
+    #[default]
+    Sync,
+    /// io_uring. Recognised only to be refused.
+    Async,
+}
+
+/// The `vsock` key.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Vsock {
+    /// The guest's address, 3 or more.
+    pub guest_cid: u32,
+    /// The VMM listens here, and dials `<uds_path>_<port>` when the guest connects to the host.
+    pub uds_path: PathBuf,
+    /// Deprecated by Firecracker, and without effect there too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vsock_id: Option<String>,
+}
+
+/// One entry of the `network-interfaces` key.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NetworkInterface {
+    /// Unique among interfaces.
+    pub iface_id: String,
+    /// The host's TAP device.
+    pub host_dev_name: String,
+    /// Six colon-separated hexadecimal bytes. Without it the guest picks an address.
+    pub guest_mac: Option<String>,
+    /// The MTU that the guest is told to use.
+    pub mtu: Option<u16>,
+    /// Limits what the guest receives.
+    pub rx_rate_limiter: Option<RateLimiter>,
+    /// Limits what the guest sends.
+    pub tx_rate_limiter: Option<RateLimiter>,
+}
+
+/// The `balloon` key.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Balloon {
+    /// How much memory the guest is asked to give back.
+    pub amount_mib: u32,
+    /// Whether a guest that runs out of memory may take some again.
+    pub deflate_on_oom: bool,
+    /// Seconds between the guest's memory reports; 0 turns them off.
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub stats_polling_interval_s: u16,
+    /// Recognised only to be refused.
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub free_page_hinting: bool,
+    /// Whether the guest returns free pages unasked.
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub free_page_reporting: bool,
+}
+
+/// The `entropy` key.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Entropy {
+    /// Limits the guest's requests.
+    pub rate_limiter: Option<RateLimiter>,
+}
+
+/// Limits on a device's traffic. A request needs tokens from both buckets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RateLimiter {
+    /// One token per byte.
+    pub bandwidth: Option<TokenBucket>,
+    /// One token per request.
+    pub ops: Option<TokenBucket>,
+}
+
+/// A bucket that refills continuously. A zero size or time means no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TokenBucket {
+    /// The tokens in a full bucket.
+    pub size: u64,
+    /// Milliseconds from empty to full.
+    pub refill_time: u64,
+    /// Extra tokens that are spent first and never return.
+    pub one_time_burst: Option<u64>,
+}

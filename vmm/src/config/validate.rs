@@ -1,0 +1,166 @@
+//! The one place that decides whether a configuration is acceptable.
+
+use std::collections::BTreeSet;
+
+use super::{Drive, HugePages, IoEngine, MachineConfig, Nested, VmConfig, Vsock};
+
+/// The most processors that a VM can have.
+pub const MAX_VCPUS: u32 = 32;
+
+/// Why a configuration was refused.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ConfigError {
+    /// The text is not JSON of the right shape.
+    #[error("{0}")]
+    Syntax(String),
+    /// A value is out of range, or contradicts another.
+    #[error("{0}")]
+    Invalid(String),
+    /// A Firecracker feature that this VMM lacks.
+    #[error("{0} is not supported by nestvm-vmm; remove it")]
+    Unsupported(&'static str),
+}
+
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err(ConfigError::Invalid(format!($($message)+)));
+        }
+    };
+}
+
+fn refuse<const N: usize>(features: [(&'static str, bool); N]) -> Result<(), ConfigError> {
+    match features.into_iter().find(|(_, used)| *used) {
+        Some((name, _)) => Err(ConfigError::Unsupported(name)),
+        None => Ok(()),
+    }
+}
+
+impl VmConfig {
+    /// Checks everything that can be checked without opening a file or asking the host.
+    pub fn validate(&self) -> Result<(), ConfigError> {
+        refuse([
+            ("`network-interfaces`", !self.network_interfaces.is_empty()),
+            ("`balloon`", self.balloon.is_some()),
+            ("`entropy`", self.entropy.is_some()),
+            ("`logger`", self.logger.is_some()),
+            ("`metrics`", self.metrics.is_some()),
+            ("`mmds-config`", self.mmds_config.is_some()),
+            ("`cpu-config`", self.cpu_config.is_some()),
+            ("`memory-hotplug`", self.memory_hotplug.is_some()),
+            ("`pmem`", !self.pmem.is_empty()),
+        ])?;
+        self.machine_config.validate()?;
+        self.nested.validate()?;
+        self.vsock.iter().try_for_each(Vsock::validate)?;
+
+        let mut ids = BTreeSet::new();
+        for drive in &self.drives {
+            drive.validate()?;
+            let id = &drive.drive_id;
+            require!(ids.insert(id), "two drives have the drive_id `{id}`");
+        }
+        let roots = self.drives.iter().filter(|drive| drive.is_root_device);
+        require!(roots.count() <= 1, "only one drive can be the root device");
+        Ok(())
+    }
+}
+
+impl MachineConfig {
+    fn validate(&self) -> Result<(), ConfigError> {
+        let template = self.cpu_template.as_deref();
+        refuse([
+            ("`smt`", self.smt),
+            ("`track_dirty_pages`", self.track_dirty_pages),
+            ("`cpu_template`", !matches!(template, None | Some("None"))),
+        ])?;
+        let (vcpus, mib) = (self.vcpu_count, self.mem_size_mib);
+        require!(
+            (1..=MAX_VCPUS).contains(&vcpus),
+            "vcpu_count is {vcpus}; it must be from 1 to {MAX_VCPUS}"
+        );
+        require!(mib > 0, "mem_size_mib must be more than 0");
+        require!(
+            self.huge_pages == HugePages::None || mib.is_multiple_of(2),
+            "mem_size_mib is {mib}; with huge_pages it must be even"
+        );
+        Ok(())
+    }
+}
+
+impl Nested {
+    fn validate(&self) -> Result<(), ConfigError> {
+        require!(self.el2 || !self.e2h0, "nested.e2h0 needs nested.el2");
+        if let Some(bits) = self.sve_vl {
+            require!(
+                (128..=2048).contains(&bits) && bits.is_multiple_of(128),
+                "nested.sve_vl is {bits}; it must be a multiple of 128 bits, up to 2048"
+            );
+        }
+        Ok(())
+    }
+}
+
+impl Drive {
+    fn validate(&self) -> Result<(), ConfigError> {
+        refuse([
+            ("a drive's `socket`", self.socket.is_some()),
+            ("a drive's `rate_limiter`", self.rate_limiter.is_some()),
+            ("`io_engine` Async", self.io_engine == IoEngine::Async),
+        ])?;
+        require!(
+            !self.path_on_host.as_os_str().is_empty(),
+            "drive `{}` has no path_on_host",
+            self.drive_id
+        );
+        Ok(())
+    }
+}
+
+impl Vsock {
+    fn validate(&self) -> Result<(), ConfigError> {
+        let cid = self.guest_cid;
+        require!(
+            (3..u32::MAX).contains(&cid),
+            "vsock.guest_cid {cid} is reserved; use 3 or another small number above it"
+        );
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_mistake_is_named() {
+        let machine = |fields| format!(r#""machine-config": {{{fields}}}"#);
+        let drive =
+            |id| format!(r#"{{"drive_id": "{id}", "is_root_device": true, "path_on_host": "d"}}"#);
+        let drives = |a, b| format!(r#""drives": [{}, {}]"#, drive(a), drive(b));
+        for (extra, expected) in [
+            (machine(r#""vcpu_count": 33, "mem_size_mib": 2"#), "1 to 32"),
+            (machine(r#""vcpu_count": 0, "mem_size_mib": 2"#), "1 to 32"),
+            (machine(r#""vcpu_count": 1, "mem_size_mib": 0"#), "than 0"),
+            (
+                machine(r#""vcpu_count": 1, "mem_size_mib": 3, "huge_pages": "2M""#),
+                "even",
+            ),
+            (drives("a", "a"), "two drives"),
+            (drives("a", "b"), "root device"),
+            (r#""nested": {"e2h0": true}"#.into(), "needs nested.el2"),
+            (r#""nested": {"sve_vl": 32}"#.into(), "multiple of 128"),
+            (
+                r#""vsock": {"guest_cid": 2, "uds_path": "v"}"#.into(),
+                "reserved",
+            ),
+            (r#""mmds-config": {}"#.into(), "`mmds-config` is not"),
+            (r#""pmem": [{}]"#.into(), "`pmem` is not"),
+        ] {
+            let text = format!(r#"{{"boot-source": {{"kernel_image_path": "k"}}, {extra}}}"#);
+            let message = VmConfig::from_json(&text).unwrap_err().to_string();
+            assert!(message.contains(expected), "{extra}: {message}");
+        }
+    }
+}

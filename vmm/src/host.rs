@@ -1,0 +1,48 @@
+//! What this machine's KVM can offer to a guest.
+
+use std::io;
+
+/// The features of this machine's KVM.
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct HostCapabilities {
+    /// Guests can start at EL2, and so be hypervisors.
+    pub el2: bool,
+    /// That EL2 can be one without VHE.
+    pub e2h0: bool,
+    /// Guests can use SVE.
+    pub sve: bool,
+    /// Guests can use pointer authentication.
+    pub pointer_auth: bool,
+    /// Guests can have a GICv3, as this VMM requires.
+    pub gicv3: bool,
+    /// KVM's limit on processors in one VM.
+    pub max_vcpus: u32,
+    /// The widest guest physical address.
+    pub ipa_bits: u32,
+}
+
+/// Why this machine's KVM cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ProbeError {
+    /// The program was built for another architecture.
+    #[error("this machine is {}, not arm64", std::env::consts::ARCH)]
+    NotArm64,
+    /// There is no KVM device.
+    #[error("/dev/kvm does not exist; boot a kernel with CONFIG_KVM, started at EL2")]
+    NoKvm,
+    /// The KVM device is closed to this user.
+    #[error("no permission to use /dev/kvm; join the group that owns it and log in again")]
+    NoPermission,
+    /// KVM is there but does not work.
+    #[error("cannot use /dev/kvm")]
+    Kvm(#[source] io::Error),
+}
+
+/// Asks this machine's KVM what it offers.
+pub fn probe() -> Result<HostCapabilities, ProbeError> {
+    #[cfg(target_arch = "aarch64")]
+    return crate::kvm::host::probe();
+    #[cfg(not(target_arch = "aarch64"))]
+    Err(ProbeError::NotArm64)
+}

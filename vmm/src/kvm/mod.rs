@@ -1,0 +1,3 @@
+//! Every call into KVM.
+
+pub mod host;
