@@ -1,1 +1,18 @@
-//! Library root.
+//! What `nestvm` and the agents of a stack say to each other.
+//!
+//! Requests travel down the chain of agents and events travel up. Both ends
+//! always come from the same build, so this is neither a stored format nor an
+//! interface for other programs.
+#![allow(missing_docs)]
+
+pub mod archive;
+mod initrd;
+mod link;
+mod message;
+mod plan;
+
+pub use initrd::{PRELOADED_REQUESTS, write_initrd};
+pub use link::{CHUNK_BYTES, ChunkReader, ChunkWriter, Receiver, Sender};
+pub use message::*;
+pub use nestvm_vmm::stats::TrapCounters;
+pub use plan::*;

@@ -1,0 +1,70 @@
+//! The initrd of one level: the initramfs, its plan, and the images of the levels below.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use cpio::newc::{self, Builder};
+
+use crate::link::encode;
+use crate::{Plan, Request};
+
+/// Requests that an agent reads before those on its link, starting with its plan.
+pub const PRELOADED_REQUESTS: &str = "/nestvm/requests";
+const DIRECTORY: &str = "/nestvm";
+
+/// Writes the initrd for the level that is to carry out `plan` and then `requests`.
+///
+/// The paths in `plan` are the caller's; the stored plan names the copies.
+pub fn write_initrd(path: &Path, plan: &Plan, requests: &[Request]) -> io::Result<()> {
+    let mut out = BufWriter::new(File::create(path)?);
+    io::copy(&mut File::open(&plan.initramfs)?, &mut out)?;
+    append(&mut out, DIRECTORY, 0o040_700, 0, |_| Ok(()))?;
+
+    let mut plan = plan.clone();
+    let initramfs = (!plan.guests.is_empty()).then_some(&mut plan.initramfs);
+    let kernels = plan.guests.iter_mut().map(|guest| &mut guest.kernel);
+    let mut stored: Vec<PathBuf> = Vec::new();
+    for image in initramfs.into_iter().chain(kernels) {
+        let known = stored.iter().position(|other| other == image);
+        let name = format!("{DIRECTORY}/image-{}", known.unwrap_or(stored.len()));
+        if known.is_none() {
+            let mut file = File::open(&*image)?;
+            let length = file.metadata()?.len();
+            append(&mut out, &name, 0o100_400, length, |entry| {
+                io::copy(&mut file, entry).map(drop)
+            })?;
+            stored.push(image.clone());
+        }
+        *image = name.into();
+    }
+    if plan.guests.is_empty() {
+        // A path of the caller's would make equal stacks differ.
+        plan.initramfs.clear();
+    }
+
+    let mut frames = encode(&Request::Start(plan))?;
+    for request in requests {
+        frames.extend(encode(request)?);
+    }
+    let length = frames.len() as u64;
+    append(&mut out, PRELOADED_REQUESTS, 0o100_400, length, |entry| {
+        entry.write_all(&frames)
+    })?;
+    newc::trailer(out)?.flush()
+}
+
+fn append<W: Write>(
+    out: W,
+    path: &str,
+    mode: u32,
+    length: u64,
+    fill: impl FnOnce(&mut newc::Writer<W>) -> io::Result<()>,
+) -> io::Result<()> {
+    let length = u32::try_from(length)
+        .map_err(|_| io::Error::other("a boot image is over the limit of 4 GiB"))?;
+    let header = Builder::new(path.trim_start_matches('/')).mode(mode);
+    let mut entry = header.write(out, length);
+    fill(&mut entry)?;
+    entry.finish().map(drop)
+}

@@ -1,0 +1,146 @@
+//! Requests, which travel towards the deepest level, and events, which travel back.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Plan, Switches, TrapCounters};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Request {
+    /// Always first. Each agent gets its own.
+    Start(Plan),
+    /// Followed by an archive, in chunks.
+    CopyIn(CopyTarget),
+    /// Followed by the command's standard input, in chunks.
+    Run(Run),
+    Chunk(Chunk),
+    Resize(WindowSize),
+    /// Answered by one `Event::Measured` per job.
+    Measure(Vec<Job>),
+    /// Every hypervisor has acted on an `Event::Rendezvous`.
+    Resume,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Event {
+    /// A level's agent is running.
+    Up {
+        level: usize,
+        kernel: String,
+    },
+    /// The switches that a hypervisor has, or why it has none.
+    Switchable {
+        level: usize,
+        switches: Result<Switches, String>,
+    },
+    Console {
+        level: usize,
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+    },
+    /// A level cannot go on. This ends the stack.
+    Failed {
+        level: usize,
+        cause: String,
+    },
+    Stdout(#[serde(with = "serde_bytes")] Vec<u8>),
+    Stderr(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// The command's status, as a shell gives it. One `CopyOut` per requested path follows.
+    Exited(u8),
+    /// If `Ok`, followed by an archive, in chunks.
+    CopyOut(Result<(), String>),
+    Chunk(Chunk),
+    /// Every hypervisor acts on this on its way up, and L0 answers `Request::Resume`.
+    Rendezvous(Rendezvous),
+    Measured(Measurement),
+}
+
+/// A piece of a byte stream. An empty one ends the stream.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Chunk(#[serde(with = "serde_bytes")] pub Vec<u8>);
+
+/// Where a copy goes, by the rules of `cp -r`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CopyTarget {
+    pub path: PathBuf,
+    /// The source's own name, used when `path` is a directory.
+    pub name: OsString,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub program: OsString,
+    pub args: Vec<OsString>,
+    pub terminal: Option<Terminal>,
+    pub copy_out: Vec<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Terminal {
+    /// The value of `TERM`.
+    pub kind: OsString,
+    pub size: WindowSize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WindowSize {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Job {
+    pub workload: Workload,
+    pub fp: FpUse,
+    pub warm_up_ops: u64,
+    pub ops: u64,
+    /// One entry per hypervisor, L0 first.
+    pub switches: Vec<Switches>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Workload {
+    /// One device register write, handled by the last VMM
+    Mmio,
+    /// One random 4 KiB O_DIRECT read, verified
+    BlkRead,
+}
+
+impl Workload {
+    pub fn needs_disk(self) -> bool {
+        self == Self::BlkRead
+    }
+}
+
+/// The vector registers that a workload touches between operations.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum FpUse {
+    None,
+    Fpsimd,
+    Sve,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Rendezvous {
+    /// Set the switches. One entry per hypervisor, L0 first.
+    Switch(Vec<Switches>),
+    /// Read the counters.
+    Mark,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Measurement {
+    pub elapsed_ns: u64,
+    /// The longest vector of the level that did the work.
+    pub sve_bits: Option<u16>,
+    /// Each hypervisor's counters at each mark, L0 first. The operations lie between the last
+    /// two marks. The windows before them are empty, and give the cost of marking.
+    pub marks: Vec<Vec<TrapCounters>>,
+}
+
+/// The number of marks in a measurement: three empty windows and the real one.
+pub const MARKS: usize = 5;

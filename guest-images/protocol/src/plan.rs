@@ -1,0 +1,78 @@
+//! The shape of a stack, as seen from one of its levels.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+/// The optimisations that one hypervisor has on, by their names in the kernel.
+pub type Switches = BTreeSet<String>;
+
+/// One level's number and the levels that it has to start.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    pub level: usize,
+    /// The initramfs of every guest, as a path on this level.
+    pub initramfs: PathBuf,
+    /// The remaining levels, nearest first. Empty where the work runs.
+    pub guests: Vec<Guest>,
+}
+
+impl Plan {
+    /// Splits off the next guest, together with the plan for that guest's agent.
+    pub fn next(&self) -> Option<(&Guest, Plan)> {
+        let (guest, rest) = self.guests.split_first()?;
+        let plan = Plan {
+            level: self.level + 1,
+            initramfs: self.initramfs.clone(),
+            guests: rest.to_vec(),
+        };
+        Some((guest, plan))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Guest {
+    /// A path on the level that holds this plan.
+    pub kernel: PathBuf,
+    pub boot_args: String,
+    pub vcpus: u8,
+    pub memory_mib: u32,
+    pub entry: Entry,
+    pub sve: SveLength,
+    pub transport: Transport,
+    /// Whether to attach the disk that block workloads use.
+    pub scratch_disk: bool,
+    /// What the guest's hypervisor switches on for it. `None` keeps the kernel's defaults.
+    pub switches: Option<Switches>,
+}
+
+/// The exception level at which a guest starts.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Entry {
+    El1,
+    El2,
+    /// EL2 without VHE. Such a guest can host EL1 guests only.
+    El2E2h0,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum SveLength {
+    Off,
+    /// The longest that the level above has, or off if it has no SVE.
+    Longest,
+    Bits(u16),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Transport {
+    Pci,
+    Mmio,
+}
+
+/// Kernel arguments of every level: stay silent, and stop at once after a panic.
+pub const COMMON_BOOT_ARGS: &str = "quiet panic=-1 oops=panic swiotlb=noforce";
+
+/// The kernel argument that lets a level offer EL2 to its guests.
+pub const NESTED_BOOT_ARG: &str = "kvm-arm.mode=nested";
