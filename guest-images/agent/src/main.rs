@@ -1,3 +1,68 @@
-//! Entry point.
+//! The agent: `init` of every level of a stack, and a plain process on a host.
+//!
+//! It starts the next level of its plan and relays messages, or does the work if there is none.
 
-fn main() {}
+mod command;
+mod hypervisor;
+mod init;
+mod leaf;
+mod measure;
+mod sve;
+mod switches;
+mod uplink;
+mod vm;
+mod workload;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use nestvm_protocol::{Event, Plan, Request};
+
+use uplink::Uplink;
+
+fn main() -> ExitCode {
+    let args: Vec<_> = std::env::args_os().skip(1).collect();
+    let outcome = match args.as_slice() {
+        _ if std::process::id() == 1 => init::run(&args),
+        [role] if role == "guest" => serve(Uplink::vsock, &std::env::temp_dir()),
+        [role] if role == "emulated-host" => serve(Uplink::serial_port, &std::env::temp_dir()),
+        [role, directory] if role == "host" => serve(Uplink::stdio, &PathBuf::from(directory)),
+        _ => Err(anyhow::anyhow!("only nestvm starts this program")),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("nestvm-agent: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn serve(connect: fn() -> Result<Uplink>, directory: &Path) -> Result<()> {
+    let mut uplink = connect()?;
+    let Some(Request::Start(plan)) = uplink.requests.receive()? else {
+        bail!("no plan arrived");
+    };
+    let events = uplink.events.clone();
+    let level = plan.level;
+    let kernel = nix::sys::utsname::uname()?;
+    let kernel = kernel.release().to_string_lossy().into_owned();
+    events.send(&Event::Up { level, kernel })?;
+
+    if let Err(error) = carry_out(&plan, uplink, directory) {
+        let cause = format!("{error:#}");
+        events.send(&Event::Failed { level, cause })?;
+    }
+    // Leaving would power the level off with its last words unsent. nestvm ends the stack.
+    loop {
+        std::thread::park();
+    }
+}
+
+fn carry_out(plan: &Plan, uplink: Uplink, directory: &Path) -> Result<()> {
+    match plan.next() {
+        Some((guest, guest_plan)) => hypervisor::serve(guest, &guest_plan, uplink, directory),
+        None => leaf::serve(uplink),
+    }
+}

@@ -1,0 +1,96 @@
+//! A level that runs a guest and relays between it and the level above.
+
+use std::path::Path;
+use std::{mem, process, thread};
+
+use anyhow::{Result, ensure};
+use nestvm_protocol::{Event, Guest, MARKS, Plan, Receiver, Rendezvous, Request, Sender};
+
+use crate::switches::Switchboard;
+use crate::uplink::Uplink;
+use crate::vm::Vm;
+
+/// Returns once the guest has stopped, having reported why.
+pub fn serve(guest: &Guest, guest_plan: &Plan, uplink: Uplink, directory: &Path) -> Result<()> {
+    let Uplink { requests, events } = uplink;
+    let level = guest_plan.level - 1;
+    let (vm, link) = Vm::boot(guest, guest_plan, directory, &events)?;
+    let down = Sender::new(link.try_clone()?);
+    let mut up = Receiver::new(link);
+
+    if let Some(first) = up.receive()? {
+        let board = Switchboard::of_vm(vm.pid());
+        let switches = board
+            .as_ref()
+            .map(Switchboard::names)
+            .map_err(ToString::to_string);
+        events.send(&Event::Switchable { level, switches })?;
+        let board = board.unwrap_or_default();
+        if let Some(switches) = &guest.switches {
+            board.set(switches)?;
+        }
+        events.send(&first)?;
+
+        thread::spawn({
+            let down = down.clone();
+            move || relay_down(requests, &down)
+        });
+        let relay = UpwardRelay {
+            level,
+            vm: &vm,
+            board,
+            down,
+            events: &events,
+        };
+        relay.run(&mut up)?;
+    }
+
+    let cause = vm.wait()?;
+    let level = guest_plan.level;
+    Ok(events.send(&Event::Failed { level, cause })?)
+}
+
+fn relay_down(mut requests: Receiver<Request>, down: &Sender<Request>) {
+    while let Ok(Some(request)) = requests.receive() {
+        // A guest that has gone is reported by the other direction.
+        let _ = down.send(&request);
+    }
+    // Nobody is left to work for. The VMM dies with this process.
+    process::exit(0);
+}
+
+struct UpwardRelay<'a> {
+    level: usize,
+    vm: &'a Vm,
+    board: Switchboard,
+    down: Sender<Request>,
+    events: &'a Sender<Event>,
+}
+
+impl UpwardRelay<'_> {
+    fn run(&self, up: &mut Receiver<Event>) -> Result<()> {
+        let mut marks = Vec::new();
+        while let Some(mut event) = up.receive()? {
+            match &mut event {
+                Event::Rendezvous(Rendezvous::Switch(levels)) => {
+                    if let Some(switches) = levels.get(self.level) {
+                        self.board.set(switches)?;
+                    }
+                }
+                Event::Rendezvous(Rendezvous::Mark) => {
+                    ensure!(marks.len() < MARKS, "the guest set too many marks");
+                    marks.push(self.vm.counters()?);
+                }
+                Event::Measured(measurement) => measurement.marks.insert(0, mem::take(&mut marks)),
+                _ => {}
+            }
+            // Answering here keeps the outside world's timing out of an emulated measurement.
+            if self.level == 0 && matches!(event, Event::Rendezvous(_)) {
+                self.down.send(&Request::Resume)?;
+            } else {
+                self.events.send(&event)?;
+            }
+        }
+        Ok(())
+    }
+}
