@@ -1,1 +1,22 @@
-//! Library root.
+//! Builds and caches the kernel and the initramfs of a stack.
+//!
+//! The kernel series, the kernel's configuration, the agent and the VMM are embedded, so nothing
+//! here needs a checkout. Every function is silent when its result is cached, reports progress on
+//! stderr otherwise, and may be killed at any point or run in several processes at once.
+
+mod busybox;
+mod cache;
+mod debian;
+mod digest;
+mod files;
+mod kernel;
+mod progress;
+mod release;
+mod tool;
+mod userland;
+
+pub use cache::Cache;
+pub use debian::{Packages, Suite, arm64_packages};
+pub use kernel::{KernelSpec, kernel};
+pub use release::Release;
+pub use userland::{Userland, userland};

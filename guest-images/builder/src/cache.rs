@@ -1,0 +1,157 @@
+//! The cache directory, whose entries appear whole or not at all.
+
+use std::env;
+use std::fs::{self, File, TryLockError};
+use std::path::{self, Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::files;
+use crate::progress::Progress;
+
+/// Where sources, build trees and finished images are kept.
+#[derive(Clone, Debug)]
+pub struct Cache {
+    root: PathBuf,
+}
+
+impl Cache {
+    /// Opens `$NESTVM_CACHE`, or else `nestvm` in the XDG cache directory, creating it if needed.
+    pub fn open() -> Result<Self> {
+        let root = path_from_env("NESTVM_CACHE")
+            .or_else(|| {
+                let xdg = path_from_env("XDG_CACHE_HOME").filter(|dir| dir.is_absolute());
+                Some(xdg?.join("nestvm"))
+            })
+            .or_else(|| Some(env::home_dir()?.join(".cache/nestvm")))
+            .context("there is no home directory to hold the cache; set NESTVM_CACHE")?;
+        Self::at(&root)
+    }
+
+    pub(crate) fn at(root: &Path) -> Result<Self> {
+        fs::create_dir_all(root)
+            .and_then(|()| path::absolute(root))
+            .map(|root| Self { root })
+            .with_context(|| {
+                format!(
+                    "cannot create the cache {} (NESTVM_CACHE chooses another place)",
+                    root.display()
+                )
+            })
+    }
+
+    /// The cache's directory, as an absolute path.
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Returns the directory `name`. If it is missing, `fill` makes its contents in a staging
+    /// directory, under the entry's lock.
+    pub(crate) fn entry(
+        &self,
+        name: &str,
+        fill: impl FnOnce(&Path, &Lock) -> Result<()>,
+    ) -> Result<PathBuf> {
+        let entry = self.root.join(name);
+        if entry.exists() {
+            return Ok(entry);
+        }
+        let lock = self.lock(name)?;
+        if entry.exists() {
+            return Ok(entry);
+        }
+        let staging = entry.with_added_extension("partial");
+        files::empty_dir(&staging)?;
+        if let Err(error) = fill(&staging, &lock) {
+            // The next attempt clears whatever stays, and the first error matters more.
+            let _ = fs::remove_dir_all(&staging);
+            return Err(error);
+        }
+        files::rename(&staging, &entry)?;
+        Ok(entry)
+    }
+
+    /// Waits for exclusive use of the entry `name`.
+    pub(crate) fn lock(&self, name: &str) -> Result<Lock> {
+        let path = self.root.join("locks").join(name);
+        files::create_parent(&path)?;
+        let failure = || format!("cannot lock {}", path.display());
+        let file = File::options()
+            .read(true)
+            .append(true)
+            .create(true)
+            .open(&path)
+            .with_context(failure)?;
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => {
+                let _progress = Progress::start(format!("Waiting for another build of {name}"));
+                file.lock().with_context(failure)?;
+            }
+            Err(TryLockError::Error(error)) => return Err(error).with_context(failure),
+        }
+        Ok(Lock(file))
+    }
+}
+
+/// The value of an environment variable, unless it is unset or empty.
+pub(crate) fn path_from_env(name: &str) -> Option<PathBuf> {
+    let value = env::var_os(name).filter(|value| !value.is_empty())?;
+    Some(value.into())
+}
+
+/// Exclusive use of a cache entry.
+pub(crate) struct Lock(File);
+
+impl Lock {
+    /// A command that shares the lock as its empty stdin. If this process is killed, the entry
+    /// stays locked until the orphaned command has stopped writing to it.
+    pub(crate) fn command(&self, program: &str) -> Result<Command> {
+        let mut command = Command::new(program);
+        command.stdin(self.0.try_clone().context("cannot share a lock")?);
+        Ok(command)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::bail;
+
+    use super::*;
+
+    #[test]
+    fn an_entry_holds_nothing_from_failed_or_killed_attempts() -> Result<()> {
+        let dir = tempfile::tempdir()?;
+        let cache = Cache::at(dir.path())?;
+        let failed = cache.entry("kind/1.0", |staging, _| {
+            fs::write(staging.join("failed"), "")?;
+            bail!("disk full")
+        });
+        assert_eq!(failed.unwrap_err().to_string(), "disk full");
+        assert_eq!(fs::read_dir(dir.path().join("kind"))?.count(), 0);
+
+        files::write(&dir.path().join("kind/1.0.partial/killed"), "")?;
+        let entry = cache.entry("kind/1.0", |staging, _| {
+            files::write(&staging.join("whole"), "")
+        })?;
+        assert_eq!(files::list(&entry, |_| true)?, [Path::new("whole")]);
+        assert_eq!(cache.entry("kind/1.0", |_, _| bail!("made twice"))?, entry);
+        Ok(())
+    }
+
+    #[test]
+    fn an_orphaned_command_keeps_the_lock() -> Result<()> {
+        let dir = tempfile::tempdir()?;
+        let lock = Cache::at(dir.path())?.lock("tree")?;
+        let mut orphan = lock.command("sleep")?.arg("600").spawn()?;
+        drop(lock);
+
+        let rival = File::open(dir.path().join("locks/tree"))?;
+        let attempt = rival.try_lock();
+        orphan.kill()?;
+        orphan.wait()?;
+        assert!(matches!(attempt, Err(TryLockError::WouldBlock)));
+        Ok(rival.lock()?)
+    }
+}

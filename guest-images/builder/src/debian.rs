@@ -1,0 +1,207 @@
+//! Downloads from the machine's Debian mirror, as any user, through a private apt state.
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::cache::{Cache, Lock};
+use crate::digest::Fields;
+use crate::progress::Progress;
+use crate::{files, tool};
+
+const STABLE: &str = "trixie";
+const BACKPORTS: &str = "trixie-backports";
+const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+
+/// Read after the system's settings, whose proxies and credentials still apply.
+const APT_CONF: &str = r#"
+#clear APT::Default-Release;
+#clear APT::Update;
+#clear DPkg;
+#clear Acquire::IndexTargets::deb::DEP-11;
+#clear Acquire::IndexTargets::deb::Contents-deb;
+#clear APT::Architectures;
+APT::Architecture "arm64";
+APT::Architectures { "arm64"; };
+APT::Install-Recommends "false";
+APT::Status-Fd "1";
+Acquire::Languages "none";
+Acquire::Retries "3";
+"#;
+
+/// Which part of Debian 13 supplies packages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Suite {
+    /// The stable release alone.
+    Stable,
+    /// Backports, and the stable release for whatever they lack.
+    Backports,
+}
+
+/// Debian packages in the cache.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Packages {
+    /// The `.deb` files, sorted by name.
+    pub debs: Vec<PathBuf>,
+    /// All of them unpacked into one directory. Their maintainer scripts have not run.
+    pub root: PathBuf,
+}
+
+/// Fetches arm64 packages and their dependencies, verified by Debian's signature. The versions are
+/// those of the first call with these arguments.
+pub fn arm64_packages(cache: &Cache, suite: Suite, names: &[&str]) -> Result<Packages> {
+    let suites: &[&str] = match suite {
+        Suite::Stable => &[STABLE],
+        Suite::Backports => &[BACKPORTS, STABLE],
+    };
+    let wanted = names.join(", ");
+    let key = Fields::default().add(suites[0]).add(&wanted).key();
+    let entry = cache
+        .entry(&format!("packages/{key}"), |staging, lock| {
+            let mirror = mirror().context("this machine's apt has no Debian mirror")?;
+            let mut progress = Progress::start(format!("Fetching {wanted} for arm64"));
+            let apt = Apt::update(&staging.join("apt"), lock, &mirror, "deb", suites)?;
+            let mut install = apt.command("apt-get")?;
+            install
+                .args(["install", "--download-only", "--yes", "-t", suites[0], "--"])
+                .args(names);
+            download(install, &mut progress)?;
+            files::rename(&apt.dir.join("archives"), &staging.join("debs"))?;
+            files::remove(&apt.dir)?;
+            for deb in debs(staging)? {
+                let mut extract = lock.command("dpkg-deb")?;
+                extract.arg("--extract").arg(deb).arg(staging.join("root"));
+                tool::run(extract)?;
+            }
+            Ok(())
+        })
+        .with_context(|| format!("cannot fetch Debian's arm64 {wanted}"))?;
+    Ok(Packages {
+        debs: debs(&entry)?,
+        root: entry.join("root"),
+    })
+}
+
+fn debs(entry: &Path) -> Result<Vec<PathBuf>> {
+    let dir = entry.join("debs");
+    let names = files::list(&dir, |name| name.extension().is_some_and(|s| s == "deb"))?;
+    Ok(names.iter().map(|name| dir.join(name)).collect())
+}
+
+/// Downloads the tarballs of a source package from backports into `dir`. Returns false if the
+/// suite no longer has that version.
+pub(crate) fn fetch_source(
+    dir: &Path,
+    lock: &Lock,
+    mirror: &str,
+    package: &str,
+    version: &str,
+) -> Result<bool> {
+    let mut progress = Progress::start(format!("Fetching Debian's source of {package} {version}"));
+    let apt = Apt::update(&dir.join("apt"), lock, mirror, "deb-src", &[BACKPORTS])?;
+    let mut madison = apt.command("apt-cache")?;
+    madison.args(["madison", package]);
+    let versions = tool::output(madison)?;
+    if !versions.split_whitespace().any(|word| word == version) {
+        return Ok(false);
+    }
+    let mut source = apt.command("apt-get")?;
+    source
+        .current_dir(dir)
+        .args(["source", "--download-only", "--tar-only", "--only-source"])
+        .arg(format!("{package}={version}"));
+    download(source, &mut progress)?;
+    Ok(true)
+}
+
+/// The address of the Debian archive in this machine's apt sources.
+pub(crate) fn mirror() -> Option<String> {
+    let first_uri = |filters: &[&str]| {
+        let listing = Command::new("apt-get")
+            .args(["indextargets", "--format", "$(REPO_URI)"])
+            .args(filters)
+            .output()
+            .ok()?;
+        let uris = String::from_utf8(listing.stdout).ok()?;
+        uris.lines().next().map(str::to_owned)
+    };
+    first_uri(&["Origin: Debian", "Label: Debian"]).or_else(|| {
+        // Labels are unknown until the first `apt-get update`, so go by the suite's name.
+        let os = fs::read_to_string("/etc/os-release").ok()?;
+        let field = |name| os.lines().find_map(|line| line.strip_prefix(name));
+        field("ID=").filter(|id| *id == "debian")?;
+        let release = format!("Release: {}", field("VERSION_CODENAME=")?);
+        first_uri(&["--no-release-info", &release, "Component: main"])
+    })
+}
+
+/// An apt state for arm64 in which nothing is installed.
+struct Apt<'a> {
+    dir: PathBuf,
+    lock: &'a Lock,
+}
+
+impl<'a> Apt<'a> {
+    fn update(dir: &Path, lock: &'a Lock, uri: &str, kind: &str, suites: &[&str]) -> Result<Self> {
+        let sources: String = suites
+            .iter()
+            .map(|suite| format!("{kind} [signed-by={KEYRING}] {uri} {suite} main\n"))
+            .collect();
+        files::write(&dir.join("sources.list"), sources)?;
+        files::write(&dir.join("apt.conf"), APT_CONF)?;
+        files::write(&dir.join("status"), "")?;
+        for subdir in ["empty", "lists/partial", "archives/partial"] {
+            files::empty_dir(&dir.join(subdir))?;
+        }
+        let dir = dir.to_owned();
+        let apt = Self { dir, lock };
+        let mut update = apt.command("apt-get")?;
+        update.args(["update", "--error-on=any"]);
+        tool::run_watching(update, |line| percentage(line).is_some())?;
+        Ok(apt)
+    }
+
+    fn command(&self, program: &str) -> Result<Command> {
+        let mut command = self.lock.command(program)?;
+        command.arg("-q").arg("-c").arg(self.dir.join("apt.conf"));
+        for (option, path) in [
+            ("Dir::Cache=", ""),
+            ("Dir::Cache::Archives=", "archives"),
+            ("Dir::Etc::Preferences=", "empty/preferences"),
+            ("Dir::Etc::PreferencesParts=", "empty"),
+            ("Dir::Etc::SourceList=", "sources.list"),
+            ("Dir::Etc::SourceParts=", "empty"),
+            ("Dir::Log=", ""),
+            ("Dir::State=", ""),
+            ("Dir::State::Lists=", "lists"),
+            ("Dir::State::Status=", "status"),
+        ] {
+            let mut setting = OsString::from(option);
+            setting.push(self.dir.join(path));
+            command.arg("-o").arg(setting);
+        }
+        Ok(command)
+    }
+}
+
+fn download(apt_get: Command, progress: &mut Progress) -> Result<()> {
+    tool::run_watching(apt_get, |line| {
+        percentage(line)
+            .inspect(|done| progress.update(format!("{done:.0}%")))
+            .is_some()
+    })
+}
+
+/// Reads apt's `dlstatus:FILE:PERCENT:TEXT` lines.
+fn percentage(line: &str) -> Option<f64> {
+    line.strip_prefix("dlstatus:")?
+        .split(':')
+        .nth(1)?
+        .parse()
+        .ok()
+}

@@ -1,0 +1,48 @@
+//! The options that are laid over tinyconfig.
+
+use anyhow::{Result, ensure};
+
+/// A configuration fragment.
+pub(super) struct Config {
+    lines: Vec<String>,
+}
+
+impl Config {
+    /// Drops comments and blank lines, so that editing them rebuilds nothing.
+    pub(super) fn new(fragment: &str) -> Self {
+        let lines = fragment
+            .lines()
+            .filter(|line| line.starts_with("CONFIG_") || line.starts_with("# CONFIG_"))
+            .map(str::to_owned)
+            .collect();
+        Self { lines }
+    }
+
+    /// Stops asking for an option, named without `CONFIG_`.
+    pub(super) fn excuse(&mut self, option: &str) {
+        let assignment = format!("CONFIG_{option}=");
+        self.lines.retain(|line| !line.starts_with(&assignment));
+    }
+
+    pub(super) fn fragment(&self) -> String {
+        self.lines.join("\n") + "\n"
+    }
+
+    /// Kconfig silently drops an option that is unknown or whose dependencies are unmet.
+    pub(super) fn check_survival(&self, dot_config: &str) -> Result<()> {
+        let lost: Vec<&str> = self
+            .lines
+            .iter()
+            .map(String::as_str)
+            .filter(|wanted| !wanted.starts_with('#'))
+            .filter(|wanted| !dot_config.lines().any(|line| line == *wanted))
+            .collect();
+        ensure!(
+            lost.is_empty(),
+            "{} did not survive configuration: the source lacks the option, or a dependency of it \
+             is off. Use a source of the chosen release, or adapt guest-images/kernel.config",
+            lost.join(", ")
+        );
+        Ok(())
+    }
+}

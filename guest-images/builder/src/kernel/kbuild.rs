@@ -1,0 +1,150 @@
+//! Runs the kernel's build system, reproducibly, and repairs a tree after an interrupted run.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::SystemTime;
+use std::{env, fs, thread};
+
+use anyhow::{Context, Result, ensure};
+
+use super::config::Config;
+use super::tree::Tree;
+use crate::files::{self, Content};
+use crate::progress::Progress;
+use crate::tool;
+
+const CROSS_COMPILE: &str = "aarch64-linux-gnu-";
+const ENVIRONMENT: [(&str, &str); 7] = [
+    ("ARCH", "arm64"),
+    ("CROSS_COMPILE", CROSS_COMPILE),
+    ("KBUILD_BUILD_HOST", "nestvm"),
+    ("KBUILD_BUILD_TIMESTAMP", "Thu Jan  1 00:00:00 UTC 2026"),
+    ("KBUILD_BUILD_USER", "nestvm"),
+    ("KBUILD_BUILD_VERSION", "1"),
+    ("LOCALVERSION", ""),
+];
+/// All else is dropped: variables such as KCFLAGS and MAKEFLAGS would change the kernel unseen.
+const INHERITED: [&str; 3] = ["HOME", "PATH", "TMPDIR"];
+
+/// Exists from the start of a run of make until one succeeds.
+const UNFINISHED: &str = "unfinished";
+
+/// Everything besides source and configuration that decides the kernel's bytes.
+pub(super) fn toolchain() -> Result<String> {
+    let mut description = format!("{ENVIRONMENT:?}");
+    for program in ["gcc", "ld"] {
+        let mut command = Command::new(format!("{CROSS_COMPILE}{program}"));
+        command.arg("--version");
+        description += &tool::output(command)?;
+    }
+    Ok(description)
+}
+
+pub(super) fn check_location(cache: &Path) -> Result<()> {
+    let real = cache.canonicalize()?.display().to_string();
+    ensure!(
+        !real.contains([' ', ':']),
+        "Linux cannot be built under {real:?}, which has a space or a colon in it; set \
+         NESTVM_CACHE to another directory"
+    );
+    Ok(())
+}
+
+/// Builds `arch/arm64/boot/Image`. `setup` identifies the configuration and the toolchain.
+pub(super) fn make_image(tree: &Tree, config: &Config, setup: &str, title: &str) -> Result<()> {
+    let mut progress = Progress::start(format!("Building {title}"));
+    let unfinished = tree.dir().join(UNFINISHED);
+    files::write(&unfinished, "")?;
+
+    let stamp = Content::Data(setup.into());
+    if Content::read(&tree.config_stamp())? != stamp {
+        files::remove(&tree.config_stamp())?;
+        progress.update("configuring".into());
+        configure(tree, config)?;
+        stamp.write(&tree.config_stamp())?;
+    }
+
+    let mut compiled = 0;
+    tool::run_watching(make(tree, "Image")?, |line| {
+        if line.starts_with("  CC ") {
+            compiled += 1;
+            progress.update(format!(
+                "{compiled} files compiled; a first build has about 1,000"
+            ));
+        }
+        let step = line.strip_prefix("  ");
+        step.is_some_and(|step| step.starts_with(char::is_uppercase))
+    })
+    .with_context(|| {
+        let dir = tree.dir().display();
+        format!("compilation failed in {dir} (removing it forces a clean build)")
+    })?;
+    files::remove(&unfinished)
+}
+
+fn configure(tree: &Tree, config: &Config) -> Result<()> {
+    let dot_config = tree.linux().join(".config");
+    tool::run(make(tree, "tinyconfig")?)?;
+    // The last assignment to an option wins.
+    let merged = [files::read(&dot_config)?, config.fragment().into()].concat();
+    files::write(&dot_config, merged)?;
+    tool::run(make(tree, "olddefconfig")?)?;
+    config.check_survival(&String::from_utf8_lossy(&files::read(&dot_config)?))
+}
+
+fn make(tree: &Tree, target: &str) -> Result<Command> {
+    let jobs = thread::available_parallelism().map_or(1, usize::from);
+    let inherited = INHERITED.map(|name| env::var_os(name).map(|value| (name, value)));
+    let mut make = tree.command("make")?;
+    make.env_clear()
+        .envs(inherited.into_iter().flatten())
+        .envs(ENVIRONMENT)
+        .args([&format!("-j{jobs}"), target]);
+    Ok(make)
+}
+
+/// The file whose making `record` describes: Kbuild writes `dir/.name.cmd` once `dir/name` is done.
+pub(super) fn product(record: &Path) -> Option<PathBuf> {
+    let name = record.file_name()?.to_str()?;
+    Some(record.with_file_name(name.strip_prefix('.')?.strip_suffix(".cmd")?))
+}
+
+/// A killed compiler leaves a partial file that looks up to date. Kbuild remakes whatever has no
+/// record, so this removes the records that do not vouch for their product, and keeps the rest.
+pub(super) fn recover(tree: &Tree) -> Result<()> {
+    let Some(started) = modified(&tree.dir().join(UNFINISHED)) else {
+        return Ok(());
+    };
+    let linux = tree.linux();
+    for path in files::list(&linux, |_| true)? {
+        let path = linux.join(path);
+        let is_suspect = match product(&path) {
+            Some(product) => {
+                modified(&product) > modified(&path) || !is_whole_record(&files::read(&path)?)
+            }
+            None => is_unwritten_source(&path, started),
+        };
+        if is_suspect {
+            files::remove(&path)?;
+        }
+    }
+    Ok(())
+}
+
+/// A record that lists dependencies ends with an empty rule for them.
+fn is_whole_record(record: &[u8]) -> bool {
+    let record = String::from_utf8_lossy(record);
+    record.ends_with('\n') && (!record.contains("\nsource_") || record.contains("):\n"))
+}
+
+/// A few sources are generated by redirection and have no record.
+fn is_unwritten_source(path: &Path, since: SystemTime) -> bool {
+    let suffix = path.extension().unwrap_or_default();
+    (suffix == "c" || suffix == "h" || suffix == "S")
+        && fs::symlink_metadata(path).is_ok_and(|meta| meta.len() == 0)
+        && modified(path) > Some(since)
+}
+
+fn modified(path: &Path) -> Option<SystemTime> {
+    fs::symlink_metadata(path).ok()?.modified().ok()
+}

@@ -1,0 +1,94 @@
+//! Builds the kernel that every level runs.
+
+mod config;
+mod kbuild;
+mod patch;
+mod pinned;
+mod source;
+mod tarball;
+#[cfg(test)]
+mod tests;
+mod tree;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use self::config::Config;
+use self::patch::Patch;
+use self::source::Source;
+use crate::cache::Cache;
+use crate::digest::Fields;
+use crate::files;
+use crate::release::Release;
+
+/// Which kernel to build. The default is the default release's pinned source with the series.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KernelSpec {
+    /// Chooses the series, and the source unless `source` does.
+    pub release: Release,
+    /// A tarball or a directory to build instead of the pinned source. It is never modified.
+    pub source: Option<PathBuf>,
+    /// Patch files to apply, in this order, after the series.
+    pub patches: Vec<PathBuf>,
+    /// Whether to apply the series. Without it the kernel is stock, with the same configuration.
+    pub series: bool,
+}
+
+impl Default for KernelSpec {
+    fn default() -> Self {
+        Self {
+            release: Release::default(),
+            source: None,
+            patches: Vec::new(),
+            series: true,
+        }
+    }
+}
+
+/// Returns the path of the kernel's arm64 `Image`, building it if it is not cached. The full
+/// configuration lies beside it, as `config`.
+pub fn kernel(cache: &Cache, spec: &KernelSpec) -> Result<PathBuf> {
+    let mut config = Config::new(include_str!("../../../kernel.config"));
+    let mut patches = patch::series(spec.release);
+    if !spec.series {
+        for option in patches.iter().flat_map(Patch::new_options) {
+            config.excuse(&option);
+        }
+        patches.clear();
+    }
+    for path in &spec.patches {
+        patches.push(Patch::read(path)?);
+    }
+    let source = match &spec.source {
+        Some(path) => Source::local(cache, path)?,
+        None => Source::Pinned(spec.release.pin()),
+    };
+    build(cache, &source, &patches, &config)
+}
+
+fn build(cache: &Cache, source: &Source, patches: &[Patch], config: &Config) -> Result<PathBuf> {
+    let mut inputs = Fields::default();
+    inputs.add(kbuild::toolchain()?).add(config.fragment());
+    let setup = inputs.hex();
+    inputs.add(source.digest());
+    for patch in patches {
+        inputs.add(&patch.text);
+    }
+
+    let entry = cache
+        .entry(&format!("kernels/{}", inputs.key()), |staging, _| {
+            kbuild::check_location(cache.root())?;
+            let tree = source.tree(cache)?;
+            kbuild::recover(&tree)?;
+            source.refresh(&tree)?;
+            tree.set_patches(patches)?;
+            kbuild::make_image(&tree, config, &setup, &source.to_string())?;
+            for (built, name) in [("arch/arm64/boot/Image", "Image"), (".config", "config")] {
+                files::write(&staging.join(name), files::read(&tree.linux().join(built))?)?;
+            }
+            Ok(())
+        })
+        .with_context(|| format!("cannot build {source}"))?;
+    Ok(entry.join("Image"))
+}

@@ -1,0 +1,52 @@
+//! Runs the system's tools, and turns their failures into errors that quote them.
+
+use std::io::{self, BufRead, BufReader};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+const QUOTED_LINES: usize = 30;
+
+pub(crate) fn run(command: Command) -> Result<()> {
+    run_watching(command, |_| false)
+}
+
+/// Runs a command and returns what it printed.
+pub(crate) fn output(command: Command) -> Result<String> {
+    let mut text = String::new();
+    run_watching(command, |line| {
+        text.extend([line, "\n"]);
+        false
+    })?;
+    Ok(text)
+}
+
+/// Offers each line of stdout and stderr to `is_progress`, and quotes the last of the other lines
+/// if the command fails.
+pub(crate) fn run_watching(
+    mut command: Command,
+    mut is_progress: impl FnMut(&str) -> bool,
+) -> Result<()> {
+    let program = command.get_program().display().to_string();
+    let (reader, writer) = io::pipe()?;
+    let mut child = command
+        .env("LC_ALL", "C")
+        .stdout(writer.try_clone()?)
+        .stderr(writer)
+        .spawn()
+        .with_context(|| format!("cannot run {program}; install it, or use scripts/nestvm"))?;
+    // The command holds write ends of the pipe, which would keep it from ever ending.
+    drop(command);
+
+    let mut said = Vec::new();
+    for line in BufReader::new(reader).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).into_owned();
+        if !is_progress(&line) {
+            said.push(line);
+        }
+    }
+    let status = child.wait()?;
+    let quote = said[said.len().saturating_sub(QUOTED_LINES)..].join("\n");
+    ensure!(status.success(), "{program} failed ({status}):\n{quote}");
+    Ok(())
+}
