@@ -1,0 +1,45 @@
+# shellcheck shell=bash
+# Sourced by the scripts in the directory above.
+
+root=$(realpath "$(dirname "${BASH_SOURCE[0]}")/../..")
+
+say() {
+    printf 'nestvm: %s\n' "$*" >&2
+}
+
+# 125 is the status of nestvm's own failures, so that no caller mistakes it for a guest command's.
+die() {
+    say "$@"
+    exit 125
+}
+
+have() {
+    command -v "$1" >/dev/null
+}
+
+# at_least MINIMUM VERSION
+at_least() {
+    printf '%s\n' "$1" "$2" | sort --version-sort --check=quiet
+}
+
+if [[ -n ${NESTVM_CACHE:-} ]]; then
+    NESTVM_CACHE=$(realpath --canonicalize-missing -- "$NESTVM_CACHE")
+    cache=$NESTVM_CACHE
+elif [[ ${XDG_CACHE_HOME:-} == /* ]]; then
+    cache=$XDG_CACHE_HOME/nestvm
+else
+    cache=~/.cache/nestvm
+fi
+
+# shellcheck source=scripts/setup/packages.sh
+source "$root/scripts/setup/packages.sh"
+# shellcheck source=scripts/setup/rust.sh
+source "$root/scripts/setup/rust.sh"
+
+# Installs what is missing, and enters the checkout with Rust on the PATH.
+# Stdin and stdout belong to the caller's command and are left alone.
+set_up() {
+    ensure_packages
+    ensure_rust "$cache"
+    cd "$root" || die "cannot enter $root"
+} </dev/null >&2
