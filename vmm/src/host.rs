@@ -2,6 +2,10 @@
 
 use std::io;
 
+use anyhow::ensure;
+
+use crate::config::VmConfig;
+
 /// The features of this machine's KVM.
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct HostCapabilities {
@@ -19,6 +23,36 @@ pub struct HostCapabilities {
     pub max_vcpus: u32,
     /// The widest guest physical address.
     pub ipa_bits: u32,
+}
+
+impl HostCapabilities {
+    /// Refuses a VM whose processors this host cannot provide.
+    pub(crate) fn require(&self, config: &VmConfig) -> anyhow::Result<()> {
+        let nested = &config.nested;
+        ensure!(
+            self.el2 || !nested.el2,
+            "this host's KVM does not offer EL2 to guests; that needs a processor with FEAT_NV2 \
+             and Linux 6.16 or later, booted with kvm-arm.mode=nested"
+        );
+        ensure!(
+            self.e2h0 || !nested.e2h0,
+            "this host's KVM does not offer an EL2 without VHE; remove nested.e2h0"
+        );
+        ensure!(
+            self.sve || nested.sve_vl.is_none(),
+            "this host's KVM does not offer SVE; remove nested.sve_vl"
+        );
+        ensure!(
+            self.pointer_auth || !nested.pointer_auth,
+            "this host's KVM does not offer pointer authentication; remove nested.pointer_auth"
+        );
+        ensure!(
+            config.machine_config.vcpu_count <= self.max_vcpus,
+            "this host's KVM allows {} vCPUs; lower vcpu_count",
+            self.max_vcpus
+        );
+        Ok(())
+    }
 }
 
 /// Why this machine's KVM cannot be used.

@@ -3,8 +3,20 @@
 //! One process runs one VM, described by a Firecracker configuration ([`config`]). Only the `kvm`
 //! module needs arm64; the rest builds and is tested on any Linux machine.
 
+// Elsewhere, nothing but the tests can reach the code that a running VM uses.
+#![cfg_attr(not(target_arch = "aarch64"), allow(dead_code))]
+
+mod boot;
+pub mod cli;
 pub mod config;
+mod devices;
+mod events;
 pub mod host;
 #[cfg(target_arch = "aarch64")]
 mod kvm;
+mod layout;
+mod machine;
+mod memory;
+mod resources;
+mod socket;
 pub mod stats;

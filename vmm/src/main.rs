@@ -1,3 +1,5 @@
-//! Entry point.
+//! The `nestvm-vmm` program.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    nestvm_vmm::cli::main()
+}

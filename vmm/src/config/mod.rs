@@ -16,6 +16,7 @@ use serde_json::Value;
 pub use devices::{
     Balloon, CacheType, Drive, Entropy, IoEngine, NetworkInterface, RateLimiter, TokenBucket, Vsock,
 };
+pub use parse::nearest_valid_name;
 use parse::null_as_default;
 pub use validate::{ConfigError, MAX_VCPUS};
 

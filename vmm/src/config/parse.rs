@@ -56,16 +56,20 @@ fn refuse_mistyped_top_level_keys(text: &str) -> Result<(), ConfigError> {
     Ok(())
 }
 
-/// Adds the nearest valid name to serde's "unknown field `a`, expected one of `b`, `c`".
 fn explain(error: serde_json::Error) -> ConfigError {
-    let mut message = error.to_string();
-    if message.starts_with("unknown ") {
-        let mut names = message.split('`').skip(1).step_by(2);
-        if let Some(valid) = names.next().and_then(|typed| nearest(typed, names)) {
-            message = format!("{message}; did you mean `{valid}`?");
-        }
-    }
-    ConfigError::Syntax(message)
+    let message = error.to_string();
+    ConfigError::Syntax(match nearest_valid_name(&message) {
+        Some(valid) => format!("{message}; did you mean `{valid}`?"),
+        None => message,
+    })
+}
+
+/// Picks the likeliest name from serde's "unknown field `a`, expected one of `b`, `c`".
+#[doc(hidden)]
+pub fn nearest_valid_name(serde_message: &str) -> Option<&str> {
+    let (_, rest) = serde_message.split_once("unknown ")?;
+    let mut names = rest.split('`').skip(1).step_by(2);
+    nearest(names.next()?, names)
 }
 
 fn nearest<'a>(typed: &str, names: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {

@@ -7,7 +7,7 @@ use kvm_bindings::{
     KVM_CAP_ARM_VM_IPA_SIZE, KVM_CAP_MAX_VCPUS, kvm_create_device,
     kvm_device_type_KVM_DEV_TYPE_ARM_VGIC_V3,
 };
-use kvm_ioctls::Kvm;
+use kvm_ioctls::{Kvm, VmFd};
 
 use crate::host::{HostCapabilities, ProbeError};
 
@@ -47,12 +47,24 @@ pub fn capabilities(kvm: &Kvm) -> HostCapabilities {
     }
 }
 
+/// Creates a VM whose addresses have at least `ipa_bits`, which the host must support.
+pub fn create_vm(kvm: &Kvm, ipa_bits: u32) -> io::Result<VmFd> {
+    let vm_type = match capability(kvm, KVM_CAP_ARM_VM_IPA_SIZE) {
+        0 => 0,
+        limit => ipa_bits.max(DEFAULT_IPA_BITS).min(limit),
+    };
+    loop {
+        match kvm.create_vm_with_type(vm_type.into()) {
+            Err(error) if error.errno() == libc::EINTR => {}
+            result => return Ok(result?),
+        }
+    }
+}
+
 pub fn probe() -> Result<HostCapabilities, ProbeError> {
     let kvm = open()?;
     let mut host = capabilities(&kvm);
-    let vm = kvm
-        .create_vm()
-        .map_err(|error| ProbeError::Kvm(io::Error::from(error)))?;
+    let vm = create_vm(&kvm, 0).map_err(ProbeError::Kvm)?;
     let mut gic = kvm_create_device {
         type_: kvm_device_type_KVM_DEV_TYPE_ARM_VGIC_V3,
         ..Default::default()

@@ -1,5 +1,9 @@
 //! Counts of the traps that a VM's host has taken on its behalf.
 
+mod kvm_file;
+mod names;
+pub(crate) mod server;
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};

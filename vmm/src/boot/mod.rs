@@ -1,0 +1,99 @@
+//! Linux's arm64 boot protocol: the kernel, the initrd, the command line and the device tree.
+
+pub mod cmdline;
+pub mod fdt;
+mod kernel;
+
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::config::BootSource;
+use crate::layout::{RAM_BASE, RAM_RESERVED, Region};
+use crate::resources::open_sized;
+
+/// Room for the device tree, at the end of RAM.
+const FDT_SPACE: usize = 64 << 10;
+/// The largest page that a guest can use; the initrd must not share one.
+const LARGEST_PAGE: usize = 64 << 10;
+
+/// Where the boot images lie in guest RAM.
+#[derive(Debug)]
+pub struct Images {
+    pub entry: u64,
+    pub initrd: Option<Region>,
+    pub fdt: Region,
+}
+
+/// Copies the kernel and the initrd into `ram`, and sets aside room for the device tree.
+pub fn load(source: &BootSource, ram: &mut [u8]) -> Result<Images> {
+    let fdt = ram.len() - FDT_SPACE;
+    let path = &source.kernel_image_path;
+    let space = ram.get_mut(RAM_RESERVED..fdt).unwrap_or_default();
+    let kernel = open_sized(path, false)
+        .and_then(|(file, _)| kernel::load(file, space))
+        .with_context(|| format!("kernel {}", path.display()))?;
+
+    let initrd = source.initrd_path.as_deref().map(|path| {
+        load_initrd(path, &mut ram[..fdt], RAM_RESERVED + kernel.end)
+            .with_context(|| format!("initrd {}", path.display()))
+    });
+    Ok(Images {
+        entry: RAM_BASE + (RAM_RESERVED + kernel.start) as u64,
+        initrd: initrd.transpose()?,
+        fdt: Region::new(RAM_BASE + fdt as u64, FDT_SPACE as u64),
+    })
+}
+
+fn load_initrd(path: &Path, ram: &mut [u8], kernel_end: usize) -> Result<Region> {
+    let (mut file, size) = open_sized(path, false)?;
+    ensure!(size > 0, "the file is empty");
+    let len = usize::try_from(size)?;
+    let start = ram.len().saturating_sub(len) / LARGEST_PAGE * LARGEST_PAGE;
+    ensure!(
+        start >= kernel_end,
+        "it and the kernel fill {} MiB; raise mem_size_mib well above that",
+        (kernel_end + len + FDT_SPACE).div_ceil(1 << 20)
+    );
+    file.read_exact(&mut ram[start..start + len])?;
+    Ok(Region::new(RAM_BASE + start as u64, size))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    fn load_into(ram: &mut [u8], initrd: &[u8]) -> Result<Images> {
+        let dir = tempfile::tempdir().unwrap();
+        let source = BootSource {
+            kernel_image_path: dir.path().join("my kernel"),
+            initrd_path: Some(dir.path().join("initrd")),
+            boot_args: None,
+        };
+        fs::write(&source.kernel_image_path, kernel::tests::image(1 << 20)).unwrap();
+        fs::write(dir.path().join("initrd"), initrd).unwrap();
+        load(&source, ram)
+    }
+
+    #[test]
+    fn images_do_not_overlap() {
+        let mut ram = vec![0; 4 << 20];
+        let images = load_into(&mut ram, b"cpio").unwrap();
+        let initrd = images.initrd.unwrap();
+        assert_eq!(images.entry, 0x8020_0000);
+        assert!(images.entry + (1 << 20) <= initrd.base && initrd.end() <= images.fdt.base);
+        assert_eq!(images.fdt.end(), RAM_BASE + (4 << 20));
+        assert!(ram[usize::try_from(initrd.base - RAM_BASE).unwrap()..].starts_with(b"cpio"));
+    }
+
+    #[test]
+    fn too_little_ram_counts_the_kernels_size_in_memory() {
+        for (mib, initrd) in [(1, 1), (3, 1), (4, 1 << 20), (4, 8 << 20)] {
+            let error = load_into(&mut vec![0; mib << 20], &vec![1; initrd]).unwrap_err();
+            assert!(format!("{error:#}").contains("raise mem_size_mib"));
+        }
+    }
+}

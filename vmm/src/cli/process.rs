@@ -1,0 +1,94 @@
+//! What belongs to the whole process: the terminal's mode, fatal signals and panics.
+
+use std::ffi::{c_int, c_void};
+use std::io::{self, IsTerminal};
+use std::mem::MaybeUninit;
+use std::panic;
+use std::sync::OnceLock;
+
+use vmm_sys_util::signal::register_signal_handler;
+
+/// Firecracker's exit codes for fatal signals.
+const EXIT_CODES: [(c_int, c_int); 7] = [
+    (libc::SIGSYS, 148),
+    (libc::SIGBUS, 149),
+    (libc::SIGSEGV, 150),
+    (libc::SIGXFSZ, 151),
+    (libc::SIGXCPU, 154),
+    (libc::SIGHUP, 156),
+    (libc::SIGILL, 157),
+];
+/// These kill the process as usual, once the terminal is restored.
+const RERAISED: [c_int; 3] = [libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
+
+/// The mode in which the terminal was found. A signal handler can reach only a static.
+static ORIGINAL_MODE: OnceLock<libc::termios> = OnceLock::new();
+
+/// If standard input is a terminal, sends every key to the guest, Ctrl-C included.
+pub fn give_terminal_to_guest() -> io::Result<()> {
+    if !io::stdin().is_terminal() {
+        return Ok(());
+    }
+    let mut mode = MaybeUninit::uninit();
+    // SAFETY: `mode` has room for the result.
+    if unsafe { libc::tcgetattr(libc::STDIN_FILENO, mode.as_mut_ptr()) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the call succeeded, so it filled `mode`.
+    let mut mode = *ORIGINAL_MODE.get_or_init(|| unsafe { mode.assume_init() });
+    mode.c_lflag &= !(libc::ICANON | libc::ECHO | libc::ISIG);
+    (mode.c_cc[libc::VMIN], mode.c_cc[libc::VTIME]) = (1, 0);
+    set_mode(&mode)
+}
+
+fn set_mode(mode: &libc::termios) -> io::Result<()> {
+    // SAFETY: the call only reads `mode`.
+    match unsafe { libc::tcsetattr(libc::STDIN_FILENO, libc::TCSANOW, mode) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Safe to call from a signal handler.
+pub fn restore_terminal() {
+    if let Some(mode) = ORIGINAL_MODE.get() {
+        // This fails only if the terminal is gone.
+        let _ = set_mode(mode);
+    }
+}
+
+extern "C" fn on_fatal_signal(signal: c_int, _: *mut libc::siginfo_t, _: *mut c_void) {
+    restore_terminal();
+    // SAFETY: these calls touch no memory of ours, and are allowed in a signal handler.
+    unsafe {
+        if let Some((_, code)) = EXIT_CODES.iter().find(|(fatal, _)| *fatal == signal) {
+            libc::_exit(*code);
+        }
+        libc::signal(signal, libc::SIG_DFL);
+        libc::raise(signal);
+    }
+}
+
+/// Makes a fatal signal, or a panic on any thread, restore the terminal and end the process.
+pub fn handle_fatal_errors() -> io::Result<()> {
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |info| {
+        restore_terminal();
+        report(info);
+        std::process::abort();
+    }));
+    for signal in EXIT_CODES
+        .map(|(signal, _)| signal)
+        .into_iter()
+        .chain(RERAISED)
+    {
+        // SAFETY: the default action is always a valid one.
+        if unsafe { libc::signal(signal, libc::SIG_DFL) } == libc::SIG_IGN {
+            // SAFETY: as is ignoring it, which whoever started us asked for, as nohup does.
+            unsafe { libc::signal(signal, libc::SIG_IGN) };
+        } else {
+            register_signal_handler(signal, on_fatal_signal)?;
+        }
+    }
+    Ok(())
+}

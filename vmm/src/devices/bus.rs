@@ -1,0 +1,60 @@
+//! Routes the guest's memory-mapped accesses to devices.
+
+use std::sync::{Arc, Mutex};
+
+use crate::events::lock;
+use crate::layout::Region;
+
+/// A device's registers. An access is 1 to 8 bytes long, at any alignment.
+pub trait Registers: Send {
+    /// `data` starts out zeroed.
+    fn read(&mut self, offset: usize, data: &mut [u8]);
+    fn write(&mut self, offset: usize, data: &[u8]);
+}
+
+/// Registers that do their own locking.
+pub trait SharedRegisters: Send + Sync {
+    fn read(&self, offset: usize, data: &mut [u8]);
+    fn write(&self, offset: usize, data: &[u8]);
+}
+
+impl<R: Registers> SharedRegisters for Mutex<R> {
+    fn read(&self, offset: usize, data: &mut [u8]) {
+        lock(self).read(offset, data);
+    }
+
+    fn write(&self, offset: usize, data: &[u8]) {
+        lock(self).write(offset, data);
+    }
+}
+
+/// Addresses that belong to no device read as zero and ignore writes.
+#[derive(Default)]
+pub struct Bus {
+    devices: Vec<(Region, Arc<dyn SharedRegisters>)>,
+}
+
+impl Bus {
+    pub fn insert(&mut self, region: Region, device: Arc<dyn SharedRegisters>) {
+        self.devices.push((region, device));
+    }
+
+    fn find(&self, address: u64) -> Option<(&dyn SharedRegisters, usize)> {
+        self.devices.iter().find_map(|(region, device)| {
+            Some((&**device, region.offset_of(address)?.try_into().ok()?))
+        })
+    }
+
+    pub fn read(&self, address: u64, data: &mut [u8]) {
+        data.fill(0);
+        if let Some((device, offset)) = self.find(address) {
+            device.read(offset, data);
+        }
+    }
+
+    pub fn write(&self, address: u64, data: &[u8]) {
+        if let Some((device, offset)) = self.find(address) {
+            device.write(offset, data);
+        }
+    }
+}

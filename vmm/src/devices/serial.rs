@@ -1,0 +1,213 @@
+//! The 16550A serial port. Its transmitter is always ready.
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::io::{self, Read};
+use std::sync::Arc;
+use std::time::Duration;
+
+use vm_superio::Trigger;
+use vm_superio::serial::NoEvents;
+use vmm_sys_util::timerfd::TimerFd;
+
+use super::InterruptController;
+use super::bus::Registers;
+use super::console::Output;
+use crate::events::{EventSet, Handler, Watcher};
+use crate::layout::SERIAL_SPI;
+
+const DATA_REGISTER: u8 = 0;
+const FIFO_LEN: usize = 64;
+const FLUSH_DELAY: Duration = Duration::from_millis(100);
+
+const INPUT: u32 = 0;
+const FLUSH_TIMER: u32 = 1;
+const ONCE_READABLE: EventSet = EventSet::IN.union(EventSet::ONE_SHOT);
+
+struct Line(Arc<dyn InterruptController>);
+
+impl Trigger for Line {
+    type E = Infallible;
+
+    fn trigger(&self) -> Result<(), Infallible> {
+        self.0.pulse(SERIAL_SPI);
+        Ok(())
+    }
+}
+
+pub struct Serial {
+    uart: vm_superio::Serial<Line, NoEvents, Output>,
+    input: Option<File>,
+    /// Input is not watched, until the guest has emptied the receive FIFO.
+    input_waits: bool,
+    flush_timer: TimerFd,
+    flush_timer_armed: bool,
+    watcher: Watcher,
+}
+
+impl Serial {
+    pub fn new(
+        input: Option<File>,
+        output: Output,
+        interrupts: Arc<dyn InterruptController>,
+        watcher: Watcher,
+    ) -> io::Result<Self> {
+        let flush_timer = TimerFd::new()?;
+        watcher.add(
+            &flush_timer,
+            FLUSH_TIMER,
+            EventSet::IN | EventSet::EDGE_TRIGGERED,
+        )?;
+        if let Some(input) = &input {
+            watcher.add(input, INPUT, ONCE_READABLE)?;
+        }
+        Ok(Self {
+            uart: vm_superio::Serial::new(Line(interrupts), output),
+            input,
+            input_waits: false,
+            flush_timer,
+            flush_timer_armed: false,
+            watcher,
+        })
+    }
+
+    fn receive(&mut self) {
+        let Some(input) = &mut self.input else { return };
+        let mut buffer = [0; FIFO_LEN];
+        let room = self.uart.fifo_capacity().min(FIFO_LEN);
+        if room > 0 {
+            match input.read(&mut buffer[..room]) {
+                // There is room, and raising the interrupt cannot fail.
+                Ok(count @ 1..) => drop(self.uart.enqueue_raw_bytes(&buffer[..count])),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                _ => self.input = None,
+            }
+        }
+        self.input_waits = true;
+        self.resume_input();
+    }
+
+    fn resume_input(&mut self) {
+        if self.input_waits && self.uart.fifo_capacity() >= FIFO_LEN {
+            self.input_waits = false;
+            if let Some(input) = &self.input
+                && let Err(error) = self.watcher.modify(input, INPUT, ONCE_READABLE)
+            {
+                log::warn!("serial input stops: {error}");
+            }
+        }
+    }
+
+    fn flush_later(&mut self) {
+        if !self.flush_timer_armed && !self.uart.writer().is_empty() {
+            self.flush_timer_armed = self.flush_timer.reset(FLUSH_DELAY, None).is_ok();
+        }
+    }
+}
+
+impl Registers for Serial {
+    fn read(&mut self, offset: usize, data: &mut [u8]) {
+        if let (Ok(offset), [byte]) = (offset.try_into(), data) {
+            *byte = self.uart.read(offset);
+            self.resume_input();
+        }
+    }
+
+    fn write(&mut self, offset: usize, data: &[u8]) {
+        let (Ok(offset), &[byte]) = (offset.try_into(), data) else {
+            return;
+        };
+        // Neither `Line` nor `Output` ever fails.
+        let _ = self.uart.write(offset, byte);
+        // Linux ends each burst by writing the interrupt mask, so prompts and echoes go out at
+        // once. The timer is for drivers that do not.
+        if offset != DATA_REGISTER || byte == b'\n' {
+            self.uart.writer_mut().send();
+        }
+        self.flush_later();
+    }
+}
+
+impl Handler for Serial {
+    fn handle(&mut self, token: u32, _: EventSet) {
+        if token == INPUT {
+            self.receive();
+        } else {
+            self.flush_timer_armed = false;
+            self.uart.writer_mut().send();
+            self.flush_later();
+        }
+    }
+
+    fn finish(&mut self) {
+        self.uart.writer_mut().drain();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::fd::OwnedFd;
+
+    use super::*;
+    use crate::devices::bus::SharedRegisters;
+    use crate::devices::testing::Recorder;
+    use crate::events::EventLoop;
+
+    const INTERRUPT_MASK: usize = 1;
+    const LINE_STATUS: usize = 5;
+
+    #[test]
+    fn output_leaves_by_line_by_burst_by_timer_and_at_the_end() {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let output = Output::new(log.reopen().unwrap());
+        let mut events = EventLoop::new().unwrap();
+        let create = |watcher| Serial::new(None, output, Arc::new(Recorder::default()), watcher);
+        let serial = events.add(create).unwrap();
+        let print = |text: &str| text.bytes().for_each(|byte| serial.write(0, &[byte]));
+        let printed = || std::fs::read_to_string(log.path()).unwrap();
+
+        print("a\nb");
+        assert_eq!(printed(), "a\n");
+        serial.write(INTERRUPT_MASK, &[0]);
+        assert_eq!(printed(), "a\nb");
+        for expected in ["a\nbc", "a\nbcc"] {
+            print("c");
+            events.turn(-1).unwrap();
+            assert_eq!(printed(), expected);
+        }
+        print("d");
+        events.finish();
+        assert_eq!(printed(), "a\nbccd");
+    }
+
+    #[test]
+    fn input_longer_than_the_fifo_arrives_whole() {
+        let (reader, mut writer) = io::pipe().unwrap();
+        let typed: Vec<u8> = (0..=255).collect();
+        writer.write_all(&typed).unwrap();
+        drop(writer);
+        let interrupts = Arc::new(Recorder::default());
+        let input = Some(OwnedFd::from(reader).into());
+        let output = Output::new(tempfile::tempfile().unwrap());
+        let mut events = EventLoop::new().unwrap();
+        let create = |watcher| Serial::new(input, output, interrupts.clone(), watcher);
+        let serial = events.add(create).unwrap();
+        serial.write(INTERRUPT_MASK, &[1]);
+        let register = |offset| {
+            let mut byte = [0];
+            serial.read(offset, &mut byte);
+            byte[0]
+        };
+
+        let mut received = Vec::new();
+        for _ in 0..8 {
+            events.turn(0).unwrap();
+            while register(LINE_STATUS) & 1 != 0 {
+                received.push(register(0));
+            }
+        }
+        assert_eq!(received, typed);
+        assert_eq!(interrupts.take_spis(), [SERIAL_SPI; 4]);
+    }
+}

@@ -1,0 +1,85 @@
+//! The thread that runs a drive's requests when they have to wait for storage.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::{io, mem, thread};
+
+use super::disk::{Completion, Disk, Request};
+use crate::events::{Watcher, lock};
+
+#[derive(Default)]
+struct State {
+    waiting: VecDeque<Request>,
+    busy: bool,
+    done: Vec<Completion>,
+    closed: bool,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+impl Shared {
+    fn wait_until(&self, condition: impl Fn(&State) -> bool) -> MutexGuard<'_, State> {
+        let state = self
+            .changed
+            .wait_while(lock(&self.state), |state| !condition(state));
+        state.expect("another thread panicked")
+    }
+
+    fn update(&self, change: impl FnOnce(&mut State)) {
+        change(&mut lock(&self.state));
+        self.changed.notify_all();
+    }
+
+    fn next_request(&self) -> Option<Request> {
+        let mut state = self.wait_until(|state| state.closed || !state.waiting.is_empty());
+        let request = state.waiting.pop_front()?;
+        state.busy = true;
+        Some(request)
+    }
+}
+
+pub struct Worker(Arc<Shared>);
+
+impl Worker {
+    /// After each request the thread runs the device itself, through `watcher`.
+    pub fn spawn(disk: Arc<Disk>, watcher: Watcher) -> io::Result<Self> {
+        let worker = Self(Arc::default());
+        let shared = worker.0.clone();
+        thread::Builder::new().name("disk".into()).spawn(move || {
+            while let Some(request) = shared.next_request() {
+                let completion = disk.execute(request);
+                shared.update(|state| {
+                    state.done.push(completion);
+                    state.busy = false;
+                });
+                watcher.call(0);
+            }
+        })?;
+        Ok(worker)
+    }
+
+    pub fn submit(&self, request: Request) {
+        self.0.update(|state| state.waiting.push_back(request));
+    }
+
+    pub fn take_completions(&self) -> Vec<Completion> {
+        mem::take(&mut lock(&self.0.state).done)
+    }
+
+    /// Waits for the request in progress, and takes back those that have not started.
+    pub fn recall(&self) -> VecDeque<Request> {
+        let waiting = mem::take(&mut lock(&self.0.state).waiting);
+        drop(self.0.wait_until(|state| !state.busy));
+        waiting
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.0.update(|state| state.closed = true);
+    }
+}

@@ -1,0 +1,158 @@
+//! The guest memory that a request reads or writes.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend};
+
+use super::ring::Malformed;
+use crate::memory::Ram;
+
+/// Pieces of guest RAM, treated as one run of bytes that is consumed from the front.
+#[derive(Clone)]
+pub struct Buffers {
+    ram: Arc<Ram>,
+    /// Each is non-empty and lies within RAM.
+    pieces: VecDeque<(u64, usize)>,
+    len: usize,
+}
+
+/// `preadv2` or `pwritev2`.
+type VectoredCall = unsafe extern "C" fn(i32, *const libc::iovec, i32, libc::off_t, i32) -> isize;
+
+/// Where in a file a transfer happens, and with which `RWF_` flags.
+#[derive(Clone, Copy)]
+pub struct Position {
+    pub offset: libc::off_t,
+    pub flags: i32,
+}
+
+impl Position {
+    /// For sockets, and other files without offsets.
+    pub const STREAM: Self = Self {
+        offset: -1,
+        flags: 0,
+    };
+}
+
+impl Buffers {
+    pub fn new(ram: Arc<Ram>) -> Self {
+        Self {
+            ram,
+            pieces: VecDeque::new(),
+            len: 0,
+        }
+    }
+
+    pub fn push(&mut self, address: GuestAddress, len: usize) -> Result<(), Malformed> {
+        if len > 0 {
+            let outside = |_| Malformed("a buffer lies outside RAM");
+            self.ram.view().get_slice(address, len).map_err(outside)?;
+            self.pieces.push_back((address.0, len));
+            self.len += len;
+        }
+        Ok(())
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Removes up to `limit` bytes from the first piece.
+    fn next_piece(&mut self, limit: usize) -> Option<(u64, usize)> {
+        let (address, len) = self.pieces.front_mut().filter(|_| limit > 0)?;
+        let piece = (*address, limit.min(*len));
+        *address += piece.1 as u64;
+        *len -= piece.1;
+        if *len == 0 {
+            self.pieces.pop_front();
+        }
+        self.len -= piece.1;
+        Some(piece)
+    }
+
+    /// Removes and returns the first `len` bytes, or all if there are fewer.
+    pub fn take(&mut self, len: usize) -> Self {
+        let mut front = Self::new(self.ram.clone());
+        while let Some(piece) = self.next_piece(len - front.len) {
+            front.pieces.push_back(piece);
+            front.len += piece.1;
+        }
+        front
+    }
+
+    fn skip(&mut self, mut len: usize) {
+        while let Some((_, count)) = self.next_piece(len) {
+            len -= count;
+        }
+    }
+
+    /// Copies bytes out of the guest.
+    pub fn read(&mut self, mut bytes: &mut [u8]) -> Result<(), Malformed> {
+        while !bytes.is_empty() {
+            let (address, len) = self.next_piece(bytes.len()).ok_or(Malformed::TOO_SHORT)?;
+            let (part, rest) = bytes.split_at_mut(len);
+            self.ram.view().read_slice(part, GuestAddress(address))?;
+            bytes = rest;
+        }
+        Ok(())
+    }
+
+    /// Copies bytes into the guest.
+    pub fn write(&mut self, mut bytes: &[u8]) -> Result<(), Malformed> {
+        while !bytes.is_empty() {
+            let (address, len) = self.next_piece(bytes.len()).ok_or(Malformed::TOO_SHORT)?;
+            let (part, rest) = bytes.split_at(len);
+            self.ram.view().write_slice(part, GuestAddress(address))?;
+            bytes = rest;
+        }
+        Ok(())
+    }
+
+    /// Reads from a file into the guest, with one system call.
+    pub fn fill_from(&mut self, file: &impl AsFd, at: Position) -> io::Result<usize> {
+        self.transfer(libc::preadv2, file, at)
+    }
+
+    /// Writes from the guest to a file, with one system call.
+    pub fn send_to(&mut self, file: &impl AsFd, at: Position) -> io::Result<usize> {
+        self.transfer(libc::pwritev2, file, at)
+    }
+
+    fn transfer(
+        &mut self,
+        call: VectoredCall,
+        file: &impl AsFd,
+        at: Position,
+    ) -> io::Result<usize> {
+        let vectors = self.pieces.iter().map(|&(address, len)| {
+            let host = self.ram.view().get_host_address(GuestAddress(address));
+            Ok(libc::iovec {
+                iov_base: host.map_err(io::Error::other)?.cast(),
+                iov_len: len,
+            })
+        });
+        let vectors = vectors.collect::<io::Result<Vec<_>>>()?;
+        let count = i32::try_from(vectors.len()).map_err(io::Error::other)?;
+        let fd = file.as_fd().as_raw_fd();
+        loop {
+            // SAFETY: every vector lies in guest RAM, which `self.ram` keeps mapped, and to which
+            // no Rust reference exists.
+            let result = unsafe { call(fd, vectors.as_ptr(), count, at.offset, at.flags) };
+            if let Ok(done) = usize::try_from(result) {
+                self.skip(done);
+                return Ok(done);
+            }
+            let error = io::Error::last_os_error();
+            if error.kind() != io::ErrorKind::Interrupted {
+                return Err(error);
+            }
+        }
+    }
+}

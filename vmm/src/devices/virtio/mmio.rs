@@ -1,0 +1,108 @@
+//! The virtio-mmio transport, version 2.
+
+use std::sync::Arc;
+
+use virtio_bindings::virtio_mmio::*;
+use virtio_queue::QueueT;
+
+use super::{Register, Signals, Virtio};
+use crate::devices::bus::Registers;
+use crate::devices::{InterruptController, copy_from};
+use crate::events::{EventSet, Handler};
+
+pub struct MmioDevice {
+    virtio: Virtio,
+    interrupts: Arc<dyn InterruptController>,
+    spi: u32,
+    interrupt_status: u32,
+}
+
+impl MmioDevice {
+    pub fn new(virtio: Virtio, interrupts: Arc<dyn InterruptController>, spi: u32) -> Self {
+        Self {
+            virtio,
+            interrupts,
+            spi,
+            interrupt_status: 0,
+        }
+    }
+
+    fn raise(&mut self, signals: Signals) {
+        if signals.status_bits() != 0 {
+            self.interrupt_status |= u32::from(signals.status_bits());
+            self.interrupts.pulse(self.spi);
+        }
+    }
+}
+
+fn shared_register(offset: u32) -> Option<Register> {
+    Some(match offset {
+        VIRTIO_MMIO_DEVICE_FEATURES => Register::DeviceFeatures,
+        VIRTIO_MMIO_DEVICE_FEATURES_SEL => Register::DeviceFeaturesSelect,
+        VIRTIO_MMIO_DRIVER_FEATURES => Register::DriverFeatures,
+        VIRTIO_MMIO_DRIVER_FEATURES_SEL => Register::DriverFeaturesSelect,
+        VIRTIO_MMIO_QUEUE_SEL => Register::QueueSelect,
+        VIRTIO_MMIO_QUEUE_NUM => Register::QueueSize,
+        VIRTIO_MMIO_QUEUE_READY => Register::QueueReady,
+        VIRTIO_MMIO_STATUS => Register::Status,
+        VIRTIO_MMIO_QUEUE_DESC_LOW => Register::DescriptorsLow,
+        VIRTIO_MMIO_QUEUE_DESC_HIGH => Register::DescriptorsHigh,
+        VIRTIO_MMIO_QUEUE_AVAIL_LOW => Register::AvailableLow,
+        VIRTIO_MMIO_QUEUE_AVAIL_HIGH => Register::AvailableHigh,
+        VIRTIO_MMIO_QUEUE_USED_LOW => Register::UsedLow,
+        VIRTIO_MMIO_QUEUE_USED_HIGH => Register::UsedHigh,
+        _ => return None,
+    })
+}
+
+impl Registers for MmioDevice {
+    fn read(&mut self, offset: usize, data: &mut [u8]) {
+        if let Some(offset) = offset.checked_sub(VIRTIO_MMIO_CONFIG as usize) {
+            return copy_from(&self.virtio.device.config(), offset, data);
+        }
+        let (Ok(offset), 4) = (u32::try_from(offset), data.len()) else {
+            return;
+        };
+        let virtio = &self.virtio;
+        let value = match offset {
+            VIRTIO_MMIO_MAGIC_VALUE => u32::from_le_bytes(*b"virt"),
+            VIRTIO_MMIO_VERSION => 2,
+            VIRTIO_MMIO_DEVICE_ID => virtio.device.kind(),
+            VIRTIO_MMIO_QUEUE_NUM_MAX => virtio.selected_queue().map_or(0, QueueT::max_size).into(),
+            VIRTIO_MMIO_INTERRUPT_STATUS => self.interrupt_status,
+            // There are no shared memory regions.
+            VIRTIO_MMIO_SHM_LEN_LOW..=VIRTIO_MMIO_SHM_BASE_HIGH => u32::MAX,
+            _ => shared_register(offset).map_or(0, |register| virtio.get(register)),
+        };
+        data.copy_from_slice(&value.to_le_bytes());
+    }
+
+    fn write(&mut self, offset: usize, data: &[u8]) {
+        let (Ok(offset), Ok(value)) = (offset.try_into(), data.try_into().map(u32::from_le_bytes))
+        else {
+            return;
+        };
+        match offset {
+            VIRTIO_MMIO_INTERRUPT_ACK => self.interrupt_status &= !value,
+            VIRTIO_MMIO_STATUS if value == 0 => self.interrupt_status = 0,
+            _ => {}
+        }
+        let signals = match shared_register(offset) {
+            Some(register) => self.virtio.set(register, value),
+            None if offset == VIRTIO_MMIO_QUEUE_NOTIFY => self.virtio.process(),
+            None => return,
+        };
+        self.raise(signals);
+    }
+}
+
+impl Handler for MmioDevice {
+    fn handle(&mut self, token: u32, events: EventSet) {
+        let signals = self.virtio.host_event(token, events);
+        self.raise(signals);
+    }
+
+    fn finish(&mut self) {
+        self.virtio.device.finish();
+    }
+}

@@ -1,0 +1,271 @@
+//! Virtio 1.x: what all devices and both transports share.
+
+pub mod block;
+mod buffers;
+pub mod mmio;
+pub mod pci;
+mod ring;
+#[cfg(test)]
+mod testing;
+#[cfg(test)]
+mod tests;
+pub mod vsock;
+
+use std::io;
+use std::sync::Arc;
+
+use virtio_bindings::virtio_config::{
+    VIRTIO_CONFIG_S_DRIVER_OK as DRIVER_OK, VIRTIO_CONFIG_S_FAILED as FAILED,
+    VIRTIO_CONFIG_S_FEATURES_OK as FEATURES_OK, VIRTIO_CONFIG_S_NEEDS_RESET as NEEDS_RESET,
+    VIRTIO_F_VERSION_1,
+};
+use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
+use virtio_queue::{Queue, QueueT};
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+
+use super::halves;
+use crate::events::{EventSet, Watcher};
+use crate::memory::Ram;
+use ring::{Malformed, Ring};
+
+/// The token of [`Virtio::unfinished`]. Devices have all the others.
+const UNFINISHED: u32 = u32::MAX;
+
+/// One kind of virtio device. Its methods run on any thread, and must not block.
+pub trait Device: Send {
+    /// The specification's device ID.
+    fn kind(&self) -> u32;
+
+    /// The feature bits particular to this kind.
+    fn features(&self) -> u64;
+
+    fn ring_count(&self) -> usize;
+
+    /// The device's configuration space.
+    fn config(&self) -> Vec<u8>;
+
+    /// Takes note of an event on a file that the device watches. `process` follows, if the driver
+    /// is running.
+    fn host_event(&mut self, _token: u32, _events: EventSet) {}
+
+    /// Does all the work that the rings and the host allow.
+    fn process(&mut self, rings: &mut [Ring]) -> Result<(), Malformed>;
+
+    /// Forgets the driver. On return the device no longer touches guest memory. This may block.
+    fn reset(&mut self);
+
+    /// See [`crate::events::Handler::finish`].
+    fn finish(&mut self) {}
+}
+
+/// The registers that both transports have, at different offsets.
+#[derive(Clone, Copy)]
+enum Register {
+    DeviceFeaturesSelect,
+    DeviceFeatures,
+    DriverFeaturesSelect,
+    DriverFeatures,
+    Status,
+    QueueSelect,
+    QueueSize,
+    QueueReady,
+    DescriptorsLow,
+    DescriptorsHigh,
+    AvailableLow,
+    AvailableHigh,
+    UsedLow,
+    UsedHigh,
+}
+
+/// The reasons to interrupt the driver.
+#[must_use]
+#[derive(Clone, Copy, Default)]
+struct Signals {
+    /// One bit per ring.
+    rings: u32,
+    config: bool,
+}
+
+impl Signals {
+    /// As the interrupt status register shows them.
+    fn status_bits(self) -> u8 {
+        u8::from(self.rings != 0) | u8::from(self.config) << 1
+    }
+}
+
+/// What the driver has written, the rings apart.
+#[derive(Clone, Copy, Default)]
+struct DriverState {
+    status: u32,
+    features: u64,
+    device_features_select: u32,
+    driver_features_select: u32,
+    queue_select: u32,
+}
+
+/// A device with its rings and its negotiated state.
+pub struct Virtio {
+    device: Box<dyn Device>,
+    rings: Vec<Ring>,
+    driver: DriverState,
+    /// Hands work that exceeded one turn to the event loop.
+    unfinished: EventFd,
+}
+
+impl Virtio {
+    pub fn new(device: Box<dyn Device>, ram: &Arc<Ram>, watcher: &Watcher) -> io::Result<Self> {
+        let unfinished = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
+        watcher.add(
+            &unfinished,
+            UNFINISHED,
+            EventSet::IN | EventSet::EDGE_TRIGGERED,
+        )?;
+        Ok(Self {
+            rings: (0..device.ring_count())
+                .map(|_| Ring::new(ram.clone()))
+                .collect(),
+            device,
+            driver: DriverState::default(),
+            unfinished,
+        })
+    }
+
+    fn offered_features(&self) -> u64 {
+        self.device.features() | 1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_EVENT_IDX
+    }
+
+    fn selected_queue(&self) -> Option<&Queue> {
+        Some(&self.rings.get(self.driver.queue_select as usize)?.queue)
+    }
+
+    fn get(&self, register: Register) -> u32 {
+        let word = |features, select| match select {
+            0 => halves(features).0,
+            1 => halves(features).1,
+            _ => 0,
+        };
+        let driver = &self.driver;
+        let queue = |field: fn(&Queue) -> u64| halves(self.selected_queue().map_or(0, field));
+        match register {
+            Register::DeviceFeaturesSelect => driver.device_features_select,
+            Register::DeviceFeatures => {
+                word(self.offered_features(), driver.device_features_select)
+            }
+            Register::DriverFeaturesSelect => driver.driver_features_select,
+            Register::DriverFeatures => word(driver.features, driver.driver_features_select),
+            Register::Status => driver.status,
+            Register::QueueSelect => driver.queue_select,
+            Register::QueueSize => queue(|queue| queue.size().into()).0,
+            Register::QueueReady => queue(|queue| queue.ready().into()).0,
+            Register::DescriptorsLow => queue(Queue::desc_table).0,
+            Register::DescriptorsHigh => queue(Queue::desc_table).1,
+            Register::AvailableLow => queue(Queue::avail_ring).0,
+            Register::AvailableHigh => queue(Queue::avail_ring).1,
+            Register::UsedLow => queue(Queue::used_ring).0,
+            Register::UsedHigh => queue(Queue::used_ring).1,
+        }
+    }
+
+    fn set(&mut self, register: Register, value: u32) -> Signals {
+        let driver = &mut self.driver;
+        match register {
+            Register::DeviceFeaturesSelect => driver.device_features_select = value,
+            Register::DriverFeaturesSelect => driver.driver_features_select = value,
+            Register::QueueSelect => driver.queue_select = value,
+            Register::DriverFeatures => {
+                if driver.status & FEATURES_OK == 0 && driver.driver_features_select < 2 {
+                    let shift = 32 * driver.driver_features_select;
+                    driver.features &= !(u64::from(u32::MAX) << shift);
+                    driver.features |= u64::from(value) << shift;
+                }
+            }
+            Register::Status => return self.set_status(value),
+            _ => self.set_queue_register(register, value),
+        }
+        Signals::default()
+    }
+
+    fn set_queue_register(&mut self, register: Register, value: u32) {
+        let ring = self.rings.get_mut(self.driver.queue_select as usize);
+        let Some(Ring { queue, .. }) = ring.filter(|_| self.driver.status & DRIVER_OK == 0) else {
+            return;
+        };
+        match register {
+            Register::QueueSize => queue.set_size(value.try_into().unwrap_or(0)),
+            Register::QueueReady => queue.set_ready(value == 1),
+            Register::DescriptorsLow => queue.set_desc_table_address(Some(value), None),
+            Register::DescriptorsHigh => queue.set_desc_table_address(None, Some(value)),
+            Register::AvailableLow => queue.set_avail_ring_address(Some(value), None),
+            Register::AvailableHigh => queue.set_avail_ring_address(None, Some(value)),
+            Register::UsedLow => queue.set_used_ring_address(Some(value), None),
+            Register::UsedHigh => queue.set_used_ring_address(None, Some(value)),
+            _ => {}
+        }
+    }
+
+    fn set_status(&mut self, value: u32) -> Signals {
+        if value == 0 {
+            self.device.reset();
+            self.rings.iter_mut().for_each(|ring| ring.queue.reset());
+            self.driver = DriverState::default();
+            return Signals::default();
+        }
+        let features = self.driver.features;
+        let mut added = value & 0xff & !self.driver.status & !NEEDS_RESET;
+        if features & !self.offered_features() != 0 || features & 1 << VIRTIO_F_VERSION_1 == 0 {
+            added &= !FEATURES_OK;
+        }
+        self.driver.status |= added;
+        if added & DRIVER_OK == 0 {
+            return Signals::default();
+        }
+        if self.rings.iter().any(Ring::is_misplaced) {
+            return self.fail(&Malformed("a ring lies outside RAM"));
+        }
+        for ring in &mut self.rings {
+            ring.queue
+                .set_event_idx(features & 1 << VIRTIO_RING_F_EVENT_IDX != 0);
+        }
+        self.process()
+    }
+
+    fn fail(&mut self, cause: &Malformed) -> Signals {
+        log::warn!(
+            "virtio device of type {} stops: {cause}",
+            self.device.kind()
+        );
+        self.driver.status |= NEEDS_RESET;
+        Signals {
+            rings: 0,
+            config: true,
+        }
+    }
+
+    /// Gives the device one turn. All that it completes shares one interrupt per ring.
+    fn process(&mut self) -> Signals {
+        let running = FEATURES_OK | DRIVER_OK;
+        if self.driver.status & (running | NEEDS_RESET | FAILED) != running {
+            return Signals::default();
+        }
+        self.rings.iter_mut().for_each(Ring::begin_turn);
+        let mut signals = match self.device.process(&mut self.rings) {
+            Ok(()) => Signals::default(),
+            Err(cause) => self.fail(&cause),
+        };
+        for (index, ring) in self.rings.iter_mut().enumerate() {
+            signals.rings |= u32::from(ring.wants_interrupt()) << index;
+        }
+        if self.rings.iter().any(Ring::ran_out_of_budget) {
+            // This fails only after 2^64 writes.
+            let _ = self.unfinished.write(1);
+        }
+        signals
+    }
+
+    fn host_event(&mut self, token: u32, events: EventSet) -> Signals {
+        if token != UNFINISHED {
+            self.device.host_event(token, events);
+        }
+        self.process()
+    }
+}

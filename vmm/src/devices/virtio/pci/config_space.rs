@@ -1,0 +1,112 @@
+//! A virtio function's PCI configuration space.
+//!
+//! Linux walks the capability list a dozen times, so it holds only what the driver needs. For the
+//! same reason the function is conventional PCI, without Express's extended space.
+
+use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
+
+use super::{bar, msix};
+use crate::devices::{copy_from, from_le};
+
+const LEN: usize = 256;
+
+const IDS: usize = 0x00;
+const COMMAND: usize = 0x04;
+const CLASS_AND_REVISION: usize = 0x08;
+const BAR0: usize = 0x10;
+const SUBSYSTEM_IDS: usize = 0x2c;
+const CAPABILITIES: usize = 0x34;
+const MSIX_CAPABILITY: u8 = 0x40;
+
+const VIRTIO_VENDOR: u32 = 0x1af4;
+const FIRST_MODERN_DEVICE: u32 = 0x1040;
+const COMMAND_MEMORY: u32 = 1 << 1;
+const COMMAND_BUS_MASTER: u32 = 1 << 2;
+const COMMAND_NO_INTX: u32 = 1 << 10;
+const STATUS_HAS_CAPABILITIES: u32 = 1 << 20;
+const MSIX_MASK_ALL: u32 = 1 << 30;
+const MSIX_ENABLE: u32 = 1 << 31;
+
+pub struct ConfigSpace {
+    bytes: [u8; LEN],
+    /// The bits that the guest may change.
+    writable: [u8; LEN],
+}
+
+impl ConfigSpace {
+    pub fn new(kind: u32, bar_address: u32) -> Self {
+        let mut space = Self {
+            bytes: [0; LEN],
+            writable: [0; LEN],
+        };
+        let ids = VIRTIO_VENDOR | (FIRST_MODERN_DEVICE + kind) << 16;
+        let class = if kind == VIRTIO_ID_BLOCK {
+            0x0180
+        } else {
+            0xff00
+        };
+        let command = COMMAND_MEMORY | COMMAND_BUS_MASTER | COMMAND_NO_INTX;
+        space.define(IDS, ids, 0);
+        space.define(COMMAND, STATUS_HAS_CAPABILITIES, command);
+        space.define(CLASS_AND_REVISION, class << 16 | 1, 0);
+        space.define(BAR0, bar_address, !(bar::SIZE - 1));
+        space.define(SUBSYSTEM_IDS, ids, 0);
+        space.define(CAPABILITIES, MSIX_CAPABILITY.into(), 0);
+        space.define_capabilities();
+        space
+    }
+
+    fn define_capabilities(&mut self) {
+        const MSIX: u32 = 0x11;
+        // The first word of a virtio capability: vendor-specific, with its length and its type.
+        let virtio = |kind: u32, len: u32| 0x09 | len << 16 | kind << 24;
+        let table_size = u32::from(msix::VECTORS - 1) << 16;
+        let capabilities: [&[u32]; 5] = [
+            &[MSIX | table_size, bar::MSIX_TABLE, bar::MSIX_PENDING],
+            &[virtio(1, 16), 0, bar::COMMON, bar::COMMON_LEN],
+            &[virtio(3, 16), 0, bar::ISR, 1],
+            // All rings share one doorbell, as the multiplier is 0.
+            &[virtio(2, 20), 0, bar::NOTIFY, 4, 0],
+            &[virtio(4, 16), 0, bar::DEVICE, bar::DEVICE_LEN],
+        ];
+        let (mut link, mut at) = (CAPABILITIES, MSIX_CAPABILITY);
+        for words in capabilities {
+            self.bytes[link] = at;
+            link = usize::from(at) + 1;
+            for word in words {
+                self.define(at.into(), *word, 0);
+                at += 4;
+            }
+        }
+        let control = usize::from(MSIX_CAPABILITY);
+        self.define(control, self.word(control), MSIX_ENABLE | MSIX_MASK_ALL);
+    }
+
+    fn define(&mut self, at: usize, value: u32, writable: u32) {
+        self.bytes[at..at + 4].copy_from_slice(&value.to_le_bytes());
+        self.writable[at..at + 4].copy_from_slice(&writable.to_le_bytes());
+    }
+
+    fn word(&self, at: usize) -> u32 {
+        crate::devices::halves(from_le(&self.bytes[at..at + 4])).0
+    }
+
+    pub fn read(&self, offset: usize, data: &mut [u8]) {
+        copy_from(&self.bytes, offset, data);
+    }
+
+    pub fn write(&mut self, offset: usize, data: &[u8]) {
+        for (at, new) in (offset..LEN).zip(data) {
+            self.bytes[at] = self.bytes[at] & !self.writable[at] | new & self.writable[at];
+        }
+    }
+
+    /// The BAR's address, while the function answers there.
+    pub fn decoded_bar(&self) -> Option<u64> {
+        (self.word(COMMAND) & COMMAND_MEMORY != 0).then(|| self.word(BAR0).into())
+    }
+
+    pub fn may_send_msi(&self) -> bool {
+        self.word(MSIX_CAPABILITY.into()) & (MSIX_ENABLE | MSIX_MASK_ALL) == MSIX_ENABLE
+    }
+}

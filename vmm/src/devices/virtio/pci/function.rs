@@ -1,0 +1,184 @@
+//! One virtio device on the PCI bus, and the registers in its BAR.
+
+use std::sync::Arc;
+
+use super::bar;
+use super::config_space::ConfigSpace;
+use super::msix::{self, MsixTable};
+use crate::devices::bus::Registers;
+use crate::devices::virtio::{Register, Signals, Virtio};
+use crate::devices::{InterruptController, copy_from, from_le, halves};
+use crate::events::{EventSet, Handler};
+use crate::layout::PCI_BARS;
+
+const NO_VECTOR: u16 = 0xffff;
+
+// The fields of the common configuration that virtio-mmio lacks, and the one that resets them.
+const CONFIG_VECTOR: u32 = 0x10;
+const QUEUE_COUNT: u32 = 0x12;
+const STATUS: u32 = 0x14;
+const QUEUE_VECTOR: u32 = 0x1a;
+
+fn shared_register(offset: u32) -> Option<Register> {
+    Some(match offset {
+        0x00 => Register::DeviceFeaturesSelect,
+        0x04 => Register::DeviceFeatures,
+        0x08 => Register::DriverFeaturesSelect,
+        0x0c => Register::DriverFeatures,
+        STATUS => Register::Status,
+        0x16 => Register::QueueSelect,
+        0x18 => Register::QueueSize,
+        0x1c => Register::QueueReady,
+        0x20 => Register::DescriptorsLow,
+        0x24 => Register::DescriptorsHigh,
+        0x28 => Register::AvailableLow,
+        0x2c => Register::AvailableHigh,
+        0x30 => Register::UsedLow,
+        0x34 => Register::UsedHigh,
+        _ => return None,
+    })
+}
+
+pub struct PciFunction {
+    virtio: Virtio,
+    interrupts: Arc<dyn InterruptController>,
+    slot: u32,
+    config: ConfigSpace,
+    msix: MsixTable,
+    config_vector: u16,
+    ring_vectors: Vec<u16>,
+    isr: u8,
+}
+
+impl PciFunction {
+    pub fn new(virtio: Virtio, interrupts: Arc<dyn InterruptController>, slot: u32) -> Self {
+        let bar_address = halves(PCI_BARS.base).0 + slot * bar::SIZE;
+        Self {
+            config: ConfigSpace::new(virtio.device.kind(), bar_address),
+            msix: MsixTable::default(),
+            config_vector: NO_VECTOR,
+            ring_vectors: vec![NO_VECTOR; virtio.rings.len()],
+            isr: 0,
+            virtio,
+            interrupts,
+            slot,
+        }
+    }
+
+    pub(super) fn read_config(&self, offset: usize, data: &mut [u8]) {
+        self.config.read(offset, data);
+    }
+
+    pub(super) fn write_config(&mut self, offset: usize, data: &[u8]) {
+        self.config.write(offset, data);
+        self.raise(Signals::default());
+    }
+
+    pub(super) fn decoded_bar(&self) -> Option<u64> {
+        self.config.decoded_bar()
+    }
+
+    /// Sends these interrupts, and any earlier ones that are no longer masked.
+    fn raise(&mut self, signals: Signals) {
+        self.isr |= signals.status_bits();
+        if signals.config {
+            self.msix.set_pending(self.config_vector);
+        }
+        for (ring, vector) in self.ring_vectors.iter().enumerate() {
+            if signals.rings & 1 << ring != 0 {
+                self.msix.set_pending(*vector);
+            }
+        }
+        if self.config.may_send_msi() {
+            self.msix
+                .deliver(self.slot << 3, |msi| self.interrupts.send_msi(msi));
+        }
+    }
+
+    fn selected_ring_vector(&mut self) -> Option<&mut u16> {
+        self.ring_vectors
+            .get_mut(self.virtio.driver.queue_select as usize)
+    }
+
+    fn read_field(&mut self, offset: u32) -> u64 {
+        match offset {
+            CONFIG_VECTOR => self.config_vector.into(),
+            QUEUE_COUNT => self.ring_vectors.len() as u64,
+            QUEUE_VECTOR => self
+                .selected_ring_vector()
+                .map_or(NO_VECTOR, |vector| *vector)
+                .into(),
+            bar::ISR => std::mem::take(&mut self.isr).into(),
+            _ => shared_register(offset).map_or(0, |register| self.virtio.get(register).into()),
+        }
+    }
+
+    fn write_field(&mut self, offset: u32, value: u32) -> Signals {
+        let vector = u16::try_from(value)
+            .ok()
+            .filter(|vector| *vector < msix::VECTORS);
+        let vector = vector.unwrap_or(NO_VECTOR);
+        match offset {
+            CONFIG_VECTOR => self.config_vector = vector,
+            QUEUE_VECTOR => {
+                if let Some(selected) = self.selected_ring_vector() {
+                    *selected = vector;
+                }
+            }
+            STATUS if value == 0 => {
+                self.config_vector = NO_VECTOR;
+                self.ring_vectors.fill(NO_VECTOR);
+                self.msix.clear_pending();
+                self.isr = 0;
+            }
+            _ => {}
+        }
+        shared_register(offset).map_or_else(Signals::default, |at| self.virtio.set(at, value))
+    }
+}
+
+impl Registers for PciFunction {
+    fn read(&mut self, offset: usize, data: &mut [u8]) {
+        let past = |start: u32| offset - start as usize;
+        match u32::try_from(offset).unwrap_or(u32::MAX) {
+            bar::MSIX_PENDING.. => self.msix.read_pending(past(bar::MSIX_PENDING), data),
+            bar::MSIX_TABLE.. => self.msix.read(past(bar::MSIX_TABLE), data),
+            bar::DEVICE.. => copy_from(&self.virtio.device.config(), past(bar::DEVICE), data),
+            field => {
+                for (word, at) in data.chunks_mut(4).zip([field, field + 4]) {
+                    copy_from(&self.read_field(at).to_le_bytes(), 0, word);
+                }
+            }
+        }
+    }
+
+    fn write(&mut self, offset: usize, data: &[u8]) {
+        match u32::try_from(offset).unwrap_or(u32::MAX) {
+            bar::NOTIFY => {
+                let signals = self.virtio.process();
+                self.raise(signals);
+            }
+            bar::MSIX_TABLE.. => {
+                self.msix.write(offset - bar::MSIX_TABLE as usize, data);
+                self.raise(Signals::default());
+            }
+            field => {
+                for (word, at) in data.chunks(4).zip([field, field + 4]) {
+                    let signals = self.write_field(at, halves(from_le(word)).0);
+                    self.raise(signals);
+                }
+            }
+        }
+    }
+}
+
+impl Handler for PciFunction {
+    fn handle(&mut self, token: u32, events: EventSet) {
+        let signals = self.virtio.host_event(token, events);
+        self.raise(signals);
+    }
+
+    fn finish(&mut self) {
+        self.virtio.device.finish();
+    }
+}

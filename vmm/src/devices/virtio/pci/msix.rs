@@ -1,0 +1,69 @@
+//! A function's MSI-X table.
+
+use crate::devices::{Msi, copy_from, from_le, halves};
+
+/// One for configuration changes and one for all rings. Each further vector would cost exits at
+/// boot, and rings that finish together would no longer share an interrupt.
+pub const VECTORS: u16 = 2;
+
+const ENTRY_LEN: usize = 16;
+const CONTROL: usize = 12;
+const MASKED: u8 = 1;
+
+pub struct MsixTable {
+    entries: [[u8; ENTRY_LEN]; VECTORS as usize],
+    pending: u64,
+}
+
+impl Default for MsixTable {
+    fn default() -> Self {
+        let mut entry = [0; ENTRY_LEN];
+        entry[CONTROL] = MASKED;
+        Self {
+            entries: [entry; VECTORS as usize],
+            pending: 0,
+        }
+    }
+}
+
+impl MsixTable {
+    pub fn read(&self, offset: usize, data: &mut [u8]) {
+        copy_from(self.entries.as_flattened(), offset, data);
+    }
+
+    pub fn write(&mut self, offset: usize, data: &[u8]) {
+        let table = self.entries.as_flattened_mut();
+        if let Some(place) = table.get_mut(offset..offset + data.len()) {
+            place.copy_from_slice(data);
+        }
+    }
+
+    pub fn read_pending(&self, offset: usize, data: &mut [u8]) {
+        copy_from(&self.pending.to_le_bytes(), offset, data);
+    }
+
+    /// Ignores a vector that does not exist.
+    pub fn set_pending(&mut self, vector: u16) {
+        if vector < VECTORS {
+            self.pending |= 1 << vector;
+        }
+    }
+
+    pub fn clear_pending(&mut self) {
+        self.pending = 0;
+    }
+
+    /// Sends the pending vectors that are not masked.
+    pub fn deliver(&mut self, requester: u32, mut send: impl FnMut(Msi)) {
+        for (vector, entry) in self.entries.iter().enumerate() {
+            if self.pending & 1 << vector != 0 && entry[CONTROL] & MASKED == 0 {
+                self.pending &= !(1 << vector);
+                send(Msi {
+                    address: from_le(&entry[..8]),
+                    data: halves(from_le(&entry[8..])).0,
+                    requester,
+                });
+            }
+        }
+    }
+}

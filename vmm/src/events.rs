@@ -1,0 +1,125 @@
+//! The loop that brings host events to devices.
+
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
+
+pub use vmm_sys_util::epoll::EventSet;
+use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent};
+
+/// Something that waits on host files. `token` is its own name for the file.
+pub trait Handler: Send {
+    fn handle(&mut self, token: u32, events: EventSet);
+
+    /// Delivers whatever the guest has produced and the host has not yet taken. The VM has stopped.
+    fn finish(&mut self) {}
+}
+
+/// Locks a mutex whose holders never panic.
+pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("another thread panicked")
+}
+
+/// A handler's way to say, from any thread, which files it waits on. Closing a file unwatches it.
+#[derive(Clone)]
+pub struct Watcher {
+    epoll: Arc<Epoll>,
+    index: usize,
+    handler: Arc<OnceLock<Weak<Mutex<dyn Handler>>>>,
+}
+
+impl Watcher {
+    pub fn add(&self, file: &impl AsRawFd, token: u32, events: EventSet) -> io::Result<()> {
+        self.control(ControlOperation::Add, file, token, events)
+    }
+
+    pub fn modify(&self, file: &impl AsRawFd, token: u32, events: EventSet) -> io::Result<()> {
+        self.control(ControlOperation::Modify, file, token, events)
+    }
+
+    fn control(
+        &self,
+        operation: ControlOperation,
+        file: &impl AsRawFd,
+        token: u32,
+        events: EventSet,
+    ) -> io::Result<()> {
+        let event = EpollEvent::new(events, (self.index as u64) << 32 | u64::from(token));
+        self.epoll.ctl(operation, file.as_raw_fd(), event)
+    }
+
+    /// Runs the handler on this thread, which saves waking the loop's. The caller must not hold
+    /// the handler's lock.
+    pub fn call(&self, token: u32) {
+        if let Some(handler) = self.handler.get().and_then(Weak::upgrade) {
+            lock(&handler).handle(token, EventSet::empty());
+        }
+    }
+}
+
+pub struct EventLoop {
+    epoll: Arc<Epoll>,
+    handlers: Vec<Arc<Mutex<dyn Handler>>>,
+}
+
+impl EventLoop {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            epoll: Arc::new(Epoll::new()?),
+            handlers: Vec::new(),
+        })
+    }
+
+    pub fn add<H: Handler + 'static>(
+        &mut self,
+        create: impl FnOnce(Watcher) -> io::Result<H>,
+    ) -> io::Result<Arc<Mutex<H>>> {
+        let watcher = Watcher {
+            epoll: self.epoll.clone(),
+            index: self.handlers.len(),
+            handler: Arc::default(),
+        };
+        let handler = Arc::new(Mutex::new(create(watcher.clone())?));
+        let erased: Arc<Mutex<dyn Handler>> = handler.clone();
+        watcher.handler.get_or_init(|| Arc::downgrade(&erased));
+        self.handlers.push(erased);
+        Ok(handler)
+    }
+
+    /// Waits for events, for ever if the time-out is negative, and handles them.
+    pub fn turn(&self, timeout_ms: i32) -> io::Result<()> {
+        let mut events = [EpollEvent::default(); 32];
+        let count = match self.epoll.wait(timeout_ms, &mut events) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => 0,
+            result => result?,
+        };
+        for event in &events[..count] {
+            let (token, index) = crate::devices::halves(event.data());
+            let events = EventSet::from_bits_truncate(event.events());
+            lock(&self.handlers[index as usize]).handle(token, events);
+        }
+        Ok(())
+    }
+
+    pub fn finish(&self) {
+        for handler in &self.handlers {
+            lock(handler).finish();
+        }
+    }
+}
+
+/// Waits until a write to `file` would not block, or would fail. False means that time ran out.
+pub fn wait_writable(file: &impl AsRawFd, timeout_ms: i32) -> bool {
+    let mut request = libc::pollfd {
+        fd: file.as_raw_fd(),
+        events: libc::POLLOUT,
+        revents: 0,
+    };
+    loop {
+        // SAFETY: `request` is the one entry that the count promises.
+        let ready = unsafe { libc::poll(&raw mut request, 1, timeout_ms) };
+        if ready >= 0 || io::Error::last_os_error().kind() != io::ErrorKind::Interrupted {
+            return ready > 0;
+        }
+    }
+}

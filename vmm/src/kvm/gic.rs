@@ -1,0 +1,129 @@
+//! KVM's GICv3 and its ITS.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use kvm_bindings::{
+    KVM_ARM_IRQ_TYPE_SHIFT, KVM_ARM_IRQ_TYPE_SPI, KVM_DEV_ARM_VGIC_CTRL_INIT,
+    KVM_DEV_ARM_VGIC_GRP_ADDR, KVM_DEV_ARM_VGIC_GRP_CTRL, KVM_DEV_ARM_VGIC_GRP_NR_IRQS,
+    KVM_MSI_VALID_DEVID, KVM_VGIC_ITS_ADDR_TYPE, KVM_VGIC_V3_ADDR_TYPE_DIST,
+    KVM_VGIC_V3_ADDR_TYPE_REDIST, kvm_create_device, kvm_device_attr,
+    kvm_device_type_KVM_DEV_TYPE_ARM_VGIC_ITS as TYPE_ITS,
+    kvm_device_type_KVM_DEV_TYPE_ARM_VGIC_V3 as TYPE_GICV3, kvm_msi,
+};
+use kvm_ioctls::{DeviceFd, Error, VmFd};
+
+use super::Vm;
+use crate::devices::{InterruptController, Msi, halves};
+use crate::layout::{self, FIRST_SPI_INTID, Region};
+use crate::machine::{Inventory, Transport};
+
+pub struct Gic {
+    vm: Arc<Vm>,
+    vcpus: usize,
+    gic: KvmDevice,
+    its: Option<KvmDevice>,
+}
+
+impl Gic {
+    pub fn create(vm: Arc<Vm>, vcpus: usize) -> Result<Self> {
+        let gic = KvmDevice::create(&vm.fd, TYPE_GICV3).context(
+            "this host's KVM cannot give a guest a GICv3; use a host with a GICv3 or later \
+             (in QEMU, -machine gic-version=3)",
+        )?;
+        gic.place(KVM_VGIC_V3_ADDR_TYPE_DIST, layout::GIC_DISTRIBUTOR)
+            .and_then(|()| {
+                gic.place(
+                    KVM_VGIC_V3_ADDR_TYPE_REDIST,
+                    layout::gic_redistributors(vcpus),
+                )
+            })
+            .context("cannot set the GIC's addresses")?;
+        Ok(Self {
+            vm,
+            vcpus,
+            gic,
+            its: None,
+        })
+    }
+
+    /// Must follow the creation of the last vCPU.
+    pub fn initialise(&mut self, inventory: Inventory) -> Result<()> {
+        let count = layout::interrupt_count(inventory.mmio_devices());
+        self.gic
+            .set(KVM_DEV_ARM_VGIC_GRP_NR_IRQS, 0, &count)
+            .and_then(|()| self.gic.initialise())
+            .context("cannot initialise the GIC")?;
+        if inventory.transport == Transport::Pci {
+            self.its = Some(
+                self.create_its()
+                    .context("cannot create the ITS that PCI needs")?,
+            );
+        }
+        Ok(())
+    }
+
+    fn create_its(&self) -> Result<KvmDevice, Error> {
+        let its = KvmDevice::create(&self.vm.fd, TYPE_ITS)?;
+        its.place(KVM_VGIC_ITS_ADDR_TYPE, layout::gic_its(self.vcpus))?;
+        its.initialise()?;
+        Ok(its)
+    }
+}
+
+/// Both calls inject at once on the caller's thread and need no routing table. An irqfd would add a
+/// switch to a kernel worker whenever the ITS's translation is not cached.
+impl InterruptController for Gic {
+    fn pulse(&self, spi: u32) {
+        let line = KVM_ARM_IRQ_TYPE_SPI << KVM_ARM_IRQ_TYPE_SHIFT | (FIRST_SPI_INTID + spi);
+        for level in [true, false] {
+            if let Err(error) = self.vm.fd.set_irq_line(line, level) {
+                log::debug!("cannot raise interrupt {spi}: {error}");
+            }
+        }
+    }
+
+    fn send_msi(&self, msi: Msi) {
+        let (address_lo, address_hi) = halves(msi.address);
+        let message = kvm_msi {
+            address_lo,
+            address_hi,
+            data: msi.data,
+            flags: KVM_MSI_VALID_DEVID,
+            devid: msi.requester,
+            ..Default::default()
+        };
+        if let Err(error) = self.vm.fd.signal_msi(message) {
+            log::debug!("cannot send {msi:?}: {error}");
+        }
+    }
+}
+
+struct KvmDevice(DeviceFd);
+
+impl KvmDevice {
+    fn create(vm: &VmFd, type_: u32) -> Result<Self, Error> {
+        let mut request = kvm_create_device {
+            type_,
+            ..Default::default()
+        };
+        vm.create_device(&mut request).map(Self)
+    }
+
+    fn set<T>(&self, group: u32, attribute: u32, value: &T) -> Result<(), Error> {
+        self.0.set_device_attr(&kvm_device_attr {
+            flags: 0,
+            group,
+            attr: attribute.into(),
+            addr: std::ptr::from_ref(value) as u64,
+        })
+    }
+
+    fn place(&self, part: u32, region: Region) -> Result<(), Error> {
+        self.set(KVM_DEV_ARM_VGIC_GRP_ADDR, part, &region.base)
+    }
+
+    fn initialise(&self) -> Result<(), Error> {
+        self.set(KVM_DEV_ARM_VGIC_GRP_CTRL, KVM_DEV_ARM_VGIC_CTRL_INIT, &())
+    }
+}

@@ -1,0 +1,174 @@
+//! One virtual processor: its features, its first state and its run loop.
+
+use std::fs::File;
+use std::io;
+use std::mem::offset_of;
+use std::os::fd::FromRawFd;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use kvm_bindings::{
+    KVM_ARM_VCPU_POWER_OFF, KVM_ARM_VCPU_PSCI_0_2, KVM_ARM_VCPU_PTRAUTH_ADDRESS,
+    KVM_ARM_VCPU_PTRAUTH_GENERIC, KVM_ARM_VCPU_SVE, KVM_REG_ARM_CORE, KVM_REG_ARM64,
+    KVM_REG_ARM64_SVE, KVM_REG_ARM64_SYSREG, KVM_REG_SIZE_U64, KVM_REG_SIZE_U512,
+    KVM_SYSTEM_EVENT_RESET, KVM_SYSTEM_EVENT_SHUTDOWN, KVMIO, kvm_vcpu_init, user_pt_regs,
+};
+use kvm_ioctls::{VcpuExit, VcpuFd};
+use vmm_sys_util::ioctl::{_IOC_NONE, ioctl, ioctl_expr};
+
+use super::Vm;
+use crate::boot::Images;
+use crate::config::Nested;
+use crate::devices::bus::Bus;
+
+// Newer than kvm-bindings and kvm-ioctls.
+const KVM_ARM_VCPU_HAS_EL2: u32 = 7;
+const KVM_ARM_VCPU_HAS_EL2_E2H0: u32 = 8;
+const KVM_GET_STATS_FD: u64 = ioctl_expr(_IOC_NONE, KVMIO, 0xce, 0);
+
+const X0: u64 = core_register(offset_of!(user_pt_regs, regs));
+const PC: u64 = core_register(offset_of!(user_pt_regs, pc));
+const MPIDR_EL1: u64 = KVM_REG_ARM64 | KVM_REG_SIZE_U64 | KVM_REG_ARM64_SYSREG as u64 | 0xc005;
+const SVE_LENGTHS: u64 = KVM_REG_ARM64 | KVM_REG_SIZE_U512 | KVM_REG_ARM64_SVE as u64 | 0xffff;
+
+const fn core_register(offset: usize) -> u64 {
+    KVM_REG_ARM64 | KVM_REG_SIZE_U64 | KVM_REG_ARM_CORE as u64 | (offset as u64 / 4)
+}
+
+/// Why [`Vcpu::run`] returned.
+#[derive(PartialEq)]
+pub enum Stop {
+    /// The guest powered off or rebooted.
+    GuestEnded,
+    Interrupted,
+}
+
+pub struct Vcpu {
+    fd: VcpuFd,
+    pub index: u32,
+    _vm: Arc<Vm>,
+}
+
+impl Vcpu {
+    pub fn create(vm: &Arc<Vm>, index: u32, nested: &Nested) -> Result<Self> {
+        let fd = vm.fd.create_vcpu(index.into());
+        let fd = fd.with_context(|| format!("KVM cannot create vCPU {index}"))?;
+        let mut init = kvm_vcpu_init::default();
+        vm.fd
+            .get_preferred_target(&mut init)
+            .context("KVM names no processor type")?;
+        for (feature, wanted) in [
+            (KVM_ARM_VCPU_PSCI_0_2, true),
+            (KVM_ARM_VCPU_POWER_OFF, index > 0),
+            (KVM_ARM_VCPU_SVE, nested.sve_vl.is_some()),
+            (KVM_ARM_VCPU_PTRAUTH_ADDRESS, nested.pointer_auth),
+            (KVM_ARM_VCPU_PTRAUTH_GENERIC, nested.pointer_auth),
+            (KVM_ARM_VCPU_HAS_EL2, nested.el2),
+            (KVM_ARM_VCPU_HAS_EL2_E2H0, nested.e2h0),
+        ] {
+            init.features[0] |= u32::from(wanted) << feature;
+        }
+        fd.vcpu_init(&init)
+            .context("KVM refuses this combination of `nested` settings")?;
+
+        let vcpu = Self {
+            fd,
+            index,
+            _vm: vm.clone(),
+        };
+        if let Some(bits) = nested.sve_vl {
+            vcpu.limit_vector_length(bits)?;
+        }
+        Ok(vcpu)
+    }
+
+    /// KVM takes only the host's own set of lengths, cut off at one of them.
+    fn limit_vector_length(&self, bits: u32) -> Result<()> {
+        let mut bitmap = [0; 64];
+        self.fd
+            .get_one_reg(SVE_LENGTHS, &mut bitmap)
+            .context("cannot read the SVE lengths")?;
+        let offered = u16::from_le_bytes([bitmap[0], bitmap[1]]);
+        let lengths = (0..16)
+            .filter(|bit| offered >> bit & 1 != 0)
+            .map(|bit| 128 * (bit + 1));
+        let lengths: Vec<u32> = lengths.collect();
+        ensure!(
+            lengths.contains(&bits),
+            "this host has no {bits}-bit SVE vectors; set nested.sve_vl to one of {lengths:?}"
+        );
+        bitmap.fill(0);
+        bitmap[..2].copy_from_slice(&(offered & u16::MAX >> (16 - bits / 128)).to_le_bytes());
+        self.fd
+            .set_one_reg(SVE_LENGTHS, &bitmap)
+            .and_then(|_| self.fd.vcpu_finalize(&KVM_ARM_VCPU_SVE.cast_signed()))
+            .context("cannot set the SVE vector length")
+    }
+
+    fn register(&self, id: u64) -> Result<u64, kvm_ioctls::Error> {
+        let mut value = [0; 8];
+        self.fd.get_one_reg(id, &mut value)?;
+        Ok(u64::from_le_bytes(value))
+    }
+
+    pub fn mpidr(&self) -> Result<u64> {
+        self.register(MPIDR_EL1).context("cannot read MPIDR_EL1")
+    }
+
+    /// KVM's reset has already chosen EL1 or EL2, and masked interrupts.
+    pub fn prepare_to_boot(&self, images: &Images) -> Result<()> {
+        for (id, value) in [(PC, images.entry), (X0, images.fdt.base)] {
+            self.fd
+                .set_one_reg(id, &value.to_le_bytes())
+                .context("cannot set the boot registers")?;
+        }
+        Ok(())
+    }
+
+    /// The file of this vCPU's statistics. Getting it waits for a running vCPU; reading does not.
+    pub fn statistics(&self) -> Result<File> {
+        // SAFETY: this request takes no argument.
+        let fd = unsafe { ioctl(&self.fd, KVM_GET_STATS_FD) };
+        if fd < 0 {
+            return Err(io::Error::last_os_error()).context(
+                "KVM gives no statistics; use Linux 5.14 or later, or remove nested.stats_uds_path",
+            );
+        }
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        Ok(unsafe { File::from_raw_fd(fd) })
+    }
+
+    /// The byte that makes `run` return at once. It lives as long as this vCPU.
+    pub fn immediate_exit_flag(&mut self) -> *mut u8 {
+        &raw mut self.fd.get_kvm_run().immediate_exit
+    }
+
+    pub fn run(&mut self, bus: &Bus) -> Result<Stop> {
+        let failure = loop {
+            match self.fd.run() {
+                Ok(VcpuExit::MmioRead(address, data)) => bus.read(address, data),
+                Ok(VcpuExit::MmioWrite(address, data)) => bus.write(address, data),
+                Ok(VcpuExit::SystemEvent(
+                    KVM_SYSTEM_EVENT_SHUTDOWN | KVM_SYSTEM_EVENT_RESET,
+                    _,
+                )) => {
+                    return Ok(Stop::GuestEnded);
+                }
+                Ok(exit) => break format!("unexpected exit {exit:?}"),
+                Err(error) => match error.errno() {
+                    libc::EINTR => return Ok(Stop::Interrupted),
+                    libc::ENOSYS => {
+                        break "the guest accessed an address outside RAM with an instruction \
+                               that KVM cannot emulate"
+                            .into();
+                    }
+                    _ => break format!("KVM_RUN: {error}"),
+                },
+            }
+        };
+        match self.register(PC) {
+            Ok(pc) => bail!("vCPU {} failed at {pc:#x}: {failure}", self.index),
+            Err(_) => bail!("vCPU {} failed: {failure}", self.index),
+        }
+    }
+}

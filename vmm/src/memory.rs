@@ -1,0 +1,128 @@
+//! Guest RAM.
+
+use std::{fs, io};
+
+use anyhow::{Context, Result};
+use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
+
+use crate::config::HugePages;
+use crate::layout::{RAM_BASE, Region};
+
+const HUGE_PAGE: usize = 2 << 20;
+const THP_SWITCH: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
+
+/// One stretch of RAM at [`RAM_BASE`], aligned so that the host can map it with huge pages.
+pub struct Ram {
+    view: GuestMemoryMmap,
+    mapping: MmapRegion,
+    /// Where RAM starts in `mapping`.
+    padding: usize,
+    len: usize,
+}
+
+impl Ram {
+    pub fn allocate(mib: u64, pages: HugePages) -> Result<Self> {
+        let len = usize::try_from(mib)
+            .ok()
+            .and_then(|mib| mib.checked_mul(1 << 20))
+            .filter(|len| isize::try_from(*len).is_ok())
+            .with_context(|| format!("{mib} MiB is more than any host has; lower mem_size_mib"))?;
+        let protection = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        let mapping = if pages == HugePages::Hugetlb2M {
+            // Reserving the pages now turns a later SIGBUS into this error.
+            let flags = flags | libc::MAP_HUGETLB | libc::MAP_HUGE_2MB;
+            MmapRegion::build(None, len, protection, flags).with_context(|| {
+                format!(
+                    "cannot get {} huge pages of 2 MiB; add them to \
+                     /sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages, or set huge_pages \
+                     to Transparent",
+                    len / HUGE_PAGE
+                )
+            })?
+        } else {
+            let flags = flags | libc::MAP_NORESERVE;
+            MmapRegion::build(None, len + HUGE_PAGE, protection, flags)
+                .with_context(|| format!("cannot map {mib} MiB of RAM; lower mem_size_mib"))?
+        };
+
+        let padding = mapping.as_ptr().align_offset(HUGE_PAGE);
+        let start = mapping.as_ptr().wrapping_add(padding);
+        // SAFETY: `len` bytes from `start` lie in `mapping`, which `Self` keeps as long as the view.
+        let region = unsafe { MmapRegion::build_raw(start, len, protection, mapping.flags()) }?;
+        let region = GuestRegionMmap::new(region, GuestAddress(RAM_BASE))
+            .context("RAM does not fit the address space")?;
+        let ram = Self {
+            view: GuestMemoryMmap::from_regions(vec![region])?,
+            mapping,
+            padding,
+            len,
+        };
+        if pages == HugePages::Transparent {
+            ram.request_transparent_huge_pages()?;
+        }
+        Ok(ram)
+    }
+
+    fn request_transparent_huge_pages(&self) -> Result<()> {
+        // SAFETY: the range is our own mapping, and this advice leaves its contents alone.
+        if unsafe { libc::madvise(self.host_address().cast(), self.len, libc::MADV_HUGEPAGE) } < 0 {
+            return Err(io::Error::last_os_error()).context(
+                "the host has no transparent huge pages; use a kernel with \
+                 CONFIG_TRANSPARENT_HUGEPAGE, or set huge_pages to None",
+            );
+        }
+        if fs::read_to_string(THP_SWITCH).is_ok_and(|modes| modes.contains("[never]")) {
+            eprintln!(
+                "nestvm-vmm: warning: transparent huge pages are off, so the guest will be slow; \
+                 write madvise to {THP_SWITCH}"
+            );
+        }
+        Ok(())
+    }
+
+    /// RAM by guest address.
+    pub fn view(&self) -> &GuestMemoryMmap {
+        &self.view
+    }
+
+    pub fn region(&self) -> Region {
+        Region::new(RAM_BASE, self.len as u64)
+    }
+
+    pub fn host_address(&self) -> *mut u8 {
+        self.mapping.as_ptr().wrapping_add(self.padding)
+    }
+
+    /// RAM as plain bytes, which it is until a guest or a device shares it.
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the range is mapped, and whatever can touch it concurrently holds an `Arc<Ram>`,
+        // which rules out this `&mut self`.
+        unsafe { std::slice::from_raw_parts_mut(self.host_address(), self.len) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use vm_memory::Bytes;
+
+    use super::*;
+
+    #[test]
+    fn ram_is_aligned_and_ends_where_asked() {
+        let mut ram = Ram::allocate(3, HugePages::None).unwrap();
+        assert_eq!(ram.host_address().addr() % HUGE_PAGE, 0);
+        *ram.bytes_mut().last_mut().unwrap() = 7;
+        let byte = |address| ram.view().read_obj::<u8>(GuestAddress(address)).ok();
+        assert_eq!(byte(RAM_BASE + (3 << 20) - 1), Some(7));
+        assert_eq!(byte(RAM_BASE + (3 << 20)), None);
+    }
+
+    #[test]
+    fn impossible_sizes_are_errors() {
+        for mib in [1 << 42, u64::MAX] {
+            let error = Ram::allocate(mib, HugePages::None).err().unwrap();
+            assert!(error.to_string().contains("lower mem_size_mib"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! Sums KVM's statistics over the vCPUs, for whoever connects to the socket.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Write};
+
+use super::kvm_file::StatsFile;
+use super::{TrapCounters, names};
+use crate::events::{EventSet, Handler, Watcher};
+use crate::socket::Listener;
+
+pub struct StatsServer {
+    listener: Listener,
+    vcpus: Vec<StatsFile>,
+}
+
+impl StatsServer {
+    pub fn new(listener: Listener, vcpus: Vec<File>, watcher: &Watcher) -> io::Result<Self> {
+        watcher.add(&listener, 0, Listener::EVENTS)?;
+        let vcpus = vcpus
+            .into_iter()
+            .map(StatsFile::new)
+            .collect::<io::Result<_>>()?;
+        Ok(Self { listener, vcpus })
+    }
+
+    fn reply(&self) -> io::Result<Vec<u8>> {
+        let mut line = serde_json::to_vec(&sum(&self.vcpus)?)?;
+        line.push(b'\n');
+        Ok(line)
+    }
+}
+
+impl Handler for StatsServer {
+    fn handle(&mut self, _: u32, _: EventSet) {
+        while let Some(mut client) = self.listener.accept() {
+            // A reply is far smaller than a new socket's buffer.
+            if let Err(error) = self.reply().and_then(|line| client.write_all(&line)) {
+                log::warn!("cannot send the trap counters: {error}");
+            }
+        }
+    }
+}
+
+fn add(counts: &mut BTreeMap<String, u64>, name: impl FnOnce() -> String, count: u64) {
+    if count > 0 {
+        *counts.entry(name()).or_default() += count;
+    }
+}
+
+fn sum(vcpus: &[StatsFile]) -> io::Result<TrapCounters> {
+    let mut total = TrapCounters::default();
+    for vcpu in vcpus {
+        let statistics = vcpu.read()?;
+        let ids = statistics
+            .iter()
+            .find(|(name, _)| *name == "trap_sysreg_id");
+        let ids = ids.map_or(&[][..], |(_, ids)| ids);
+        for (name, values) in &statistics {
+            match (*name, values.as_slice()) {
+                ("trap_class", counts) => {
+                    total.complete = true;
+                    for (class, count) in counts.iter().enumerate() {
+                        add(
+                            &mut total.by_class,
+                            || names::exception_class(class),
+                            *count,
+                        );
+                    }
+                }
+                ("trap_sysreg", counts) => {
+                    for (id, count) in ids.iter().zip(counts) {
+                        add(&mut total.by_sysreg, || names::system_register(*id), *count);
+                    }
+                }
+                ("trap_irq", &[count]) => add(&mut total.by_class, || "IRQ".into(), count),
+                ("trap_serror", &[count]) => add(&mut total.by_class, || "SERROR".into(), count),
+                ("trap_sysreg_other", &[count]) => {
+                    add(&mut total.by_sysreg, || "other".into(), count)
+                }
+                (name, &[count]) => add(&mut total.events, || name.into(), count),
+                _ => {}
+            }
+        }
+    }
+    let exits = total.events.get("exits").copied().unwrap_or(0);
+    total.traps = total.by_class.values().sum();
+    // A host without VHE has the counters, but its world switch does not feed them.
+    if total.traps == 0 && exits > 0 {
+        total.complete = false;
+        total.traps = exits;
+    }
+    Ok(total)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::os::unix::net::UnixStream;
+
+    use serde_json::json;
+
+    use super::*;
+    use crate::events::EventLoop;
+
+    const MDSCR_EL1: u64 = 2 << 19 | 2 << 8 | 2 << 5;
+    const UNNAMED: u64 = 3 << 19 | 7 << 16 | 15 << 12 | 1 << 8 | 2 << 5;
+
+    /// A file as KVM lays it out. `blocking` is a gauge, as it is there.
+    fn vcpu(statistics: &[(&str, &[u64])]) -> File {
+        let word = |value: usize| u32::try_from(value).unwrap().to_le_bytes();
+        let (mut descriptors, mut data) = (Vec::new(), Vec::new());
+        for (name, values) in statistics {
+            let fields = [
+                usize::from(*name == "blocking"),
+                values.len() << 16,
+                data.len(),
+                0,
+            ];
+            descriptors.extend(fields.map(word).as_flattened());
+            descriptors.extend(format!("{name:\0<48}").bytes());
+            data.extend(values.iter().flat_map(|value| value.to_le_bytes()));
+        }
+        let header = [0, 48, statistics.len(), 24, 24, 24 + descriptors.len()].map(word);
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(&[header.as_flattened(), &descriptors, &data].concat())
+            .unwrap();
+        file
+    }
+
+    fn ask(vcpus: Vec<File>) -> serde_json::Value {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("stats");
+        let listener = Listener::bind(&path).unwrap();
+        let mut events = EventLoop::new().unwrap();
+        events
+            .add(|watcher| StatsServer::new(listener, vcpus, &watcher))
+            .unwrap();
+        let mut client = UnixStream::connect(&path).unwrap();
+        events.turn(-1).unwrap();
+        let mut reply = String::new();
+        client.read_to_string(&mut reply).unwrap();
+        assert_eq!(reply.find('\n'), Some(reply.len() - 1));
+        serde_json::from_str(&reply).unwrap()
+    }
+
+    #[test]
+    fn vcpus_are_summed_by_name_whatever_their_slots() {
+        let mut classes = [0; 64];
+        (classes[0x18], classes[0x24]) = (6, 1);
+        let with_table = |ids: &[u64], counts: &[u64]| {
+            vcpu(&[
+                ("exits", &[3]),
+                ("blocking", &[1]),
+                ("fp_save", &[0]),
+                ("trap_class", &classes),
+                ("trap_irq", &[2]),
+                ("trap_sysreg_id", ids),
+                ("trap_sysreg", counts),
+                ("trap_sysreg_other", &[1]),
+            ])
+        };
+        let vcpus = vec![
+            with_table(&[MDSCR_EL1, 0], &[5, 0]),
+            with_table(&[UNNAMED, MDSCR_EL1], &[1, 4]),
+        ];
+        let expected = json!({
+            "complete": true,
+            "traps": 18,
+            "by_class": {"SYS64": 12, "DABT_LOW": 2, "IRQ": 4},
+            "by_sysreg": {"MDSCR_EL1": 9, "S3_7_C15_C1_2": 1, "other": 2},
+            "events": {"exits": 6},
+        });
+        assert_eq!(ask(vcpus), expected);
+    }
+
+    #[test]
+    fn without_working_counters_exits_stand_in() {
+        let stock = vcpu(&[("exits", &[7])]);
+        let unfed = vcpu(&[("exits", &[7]), ("trap_class", &[0; 64])]);
+        for file in [stock, unfed] {
+            let reply = ask(vec![file]);
+            assert_eq!(
+                (&reply["complete"], &reply["traps"]),
+                (&json!(false), &json!(7))
+            );
+        }
+    }
+}
