@@ -73,9 +73,10 @@ pub fn nearest_valid_name(serde_message: &str) -> Option<&str> {
 }
 
 fn nearest<'a>(typed: &str, names: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let likeness = |name| strsim::jaro_winkler(typed, name);
     names
         .into_iter()
-        .min_by_key(|name| strsim::damerau_levenshtein(typed, name))
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 
 /// Reads `null` as if the key were absent.

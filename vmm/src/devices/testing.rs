@@ -14,6 +14,10 @@ pub struct Recorder {
 }
 
 impl Recorder {
+    pub fn take_msis(&self) -> Vec<Msi> {
+        mem::take(&mut lock(&self.msis))
+    }
+
     pub fn take_spis(&self) -> Vec<u32> {
         mem::take(&mut lock(&self.spis))
     }

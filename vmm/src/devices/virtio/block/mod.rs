@@ -5,7 +5,7 @@
 
 mod disk;
 #[cfg(test)]
-mod tests;
+pub(super) mod tests;
 mod worker;
 
 use std::io;

@@ -1,1 +1,180 @@
+use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
+use tempfile::NamedTempFile;
+
+use super::Disk;
+use crate::config::{CacheType, Drive};
+use crate::devices::virtio::testing::*;
+use crate::machine::Transport;
+use crate::resources::Backends;
+
+pub const READ: u32 = 0;
+const WRITE_OUT: u32 = 1;
+const FLUSH: u32 = 4;
+pub const GET_ID: u32 = 8;
+const DISCARD: u32 = 11;
+const OK: u8 = 0;
+const IO_ERROR: u8 = 1;
+const UNSUPPORTED: u8 = 2;
+
+pub const HEADER: u64 = SCRATCH;
+pub const STATUS_BYTE: u64 = SCRATCH + 0x1000;
+const DATA: u64 = SCRATCH + 0x2000;
+
+/// Where the disk is taken to be, whatever file system the test runs on.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Location {
+    Memory,
+    Storage,
+}
+
+fn image(contents: &[u8]) -> (NamedTempFile, Drive) {
+    let file = NamedTempFile::new().unwrap();
+    fs::write(&file, contents).unwrap();
+    let config = Drive {
+        drive_id: "scratch".into(),
+        path_on_host: file.path().into(),
+        ..Default::default()
+    };
+    (file, config)
+}
+
+pub fn drive(
+    transport: Transport,
+    location: Location,
+    contents: &[u8],
+    configure: fn(&mut Drive),
+) -> (Guest, NamedTempFile) {
+    let (file, mut config) = image(contents);
+    configure(&mut config);
+    let mut disk = Disk::open(&config).unwrap();
+    disk.in_memory = location == Location::Memory;
+    let backends = Backends {
+        disks: vec![disk],
+        vsock: None,
+    };
+    (Guest::new(transport, backends), file)
+}
+
+pub fn header(kind: u32, sector: u64) -> Vec<u8> {
+    [u64::from(kind), sector].map(u64::to_le_bytes).concat()
+}
+
+fn wait_for_completion(guest: &mut Guest) -> usize {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    loop {
+        if let Some((_, written)) = guest.take_used(0) {
+            return written;
+        }
+        assert!(Instant::now() < deadline, "the request never completed");
+        thread::yield_now();
+    }
+}
+
+/// Runs a request whose data is split unevenly. Returns its status and the length written.
+fn run(guest: &mut Guest, kind: u32, sector: u64, len: usize) -> (u8, usize) {
+    guest.put(HEADER, &header(kind, sector));
+    guest.put(STATUS_BYTE, &[0xff]);
+    let direction = if kind == WRITE_OUT { 0 } else { WRITE };
+    let first = (DATA, len / 3, direction);
+    let second = (DATA + first.1 as u64, len - first.1, direction);
+    guest.offer(
+        0,
+        &[(HEADER, 16, 0), first, second, (STATUS_BYTE, 1, WRITE)],
+    );
+    guest.notify(0);
+    let written = wait_for_completion(guest);
+    (guest.bytes(STATUS_BYTE, 1)[0], written)
+}
+
+#[test]
+fn data_reaches_the_right_sectors_and_comes_back() {
+    let data: Vec<u8> = (0..512_u16).flat_map(u16::to_le_bytes).collect();
+    for (transport, location) in [
+        (Transport::Pci, Location::Memory),
+        (Transport::Pci, Location::Storage),
+        (Transport::Mmio, Location::Storage),
+    ] {
+        let writeback = |drive: &mut Drive| drive.cache_type = CacheType::Writeback;
+        let (mut guest, file) = drive(transport, location, &[9; 2048], writeback);
+        assert_eq!(guest.get(CONFIG), 4);
+        assert_ne!(guest.get(DEVICE_FEATURES) & 1 << 9, 0);
+        guest.put(DATA, &data);
+        assert_eq!(run(&mut guest, WRITE_OUT, 1, 1024), (OK, 1));
+        assert_eq!(run(&mut guest, FLUSH, 0, 0), (OK, 1));
+        let expected = [&[9; 512], &data[..], &[9; 512]].concat();
+        assert_eq!(fs::read(&file).unwrap(), expected);
+        assert_eq!(run(&mut guest, READ, 0, 2048), (OK, 2049));
+        assert_eq!(guest.bytes(DATA, 2048), expected);
+        assert_eq!(run(&mut guest, GET_ID, 0, 20), (OK, 21));
+        assert_eq!(guest.bytes(DATA, 8), b"scratch\0");
+    }
+}
+
+#[test]
+fn bad_requests_fail_and_leave_the_file_alone() {
+    let (mut guest, file) = drive(Transport::Pci, Location::Storage, &[9; 1100], |_| {});
+    for kind in [READ, WRITE_OUT] {
+        for (sector, len) in [
+            (2, 512),
+            (1, 1024),
+            (0, 100),
+            (u64::MAX, 512),
+            (1 << 55, 512),
+        ] {
+            assert_eq!(run(&mut guest, kind, sector, len), (IO_ERROR, 1));
+        }
+    }
+    assert_eq!(run(&mut guest, DISCARD, 0, 16), (UNSUPPORTED, 1));
+    assert_eq!(fs::read(&file).unwrap(), [9; 1100]);
+    file.as_file().set_len(600).unwrap();
+    assert_eq!(run(&mut guest, READ, 1, 512), (IO_ERROR, 1));
+}
+
+#[test]
+fn a_read_only_drive_refuses_writes() {
+    let read_only = |drive: &mut Drive| drive.is_read_only = true;
+    let (mut guest, file) = drive(Transport::Mmio, Location::Memory, &[9; 512], read_only);
+    assert_eq!(guest.get(DEVICE_FEATURES) & (1 << 5 | 1 << 9), 1 << 5);
+    assert_eq!(run(&mut guest, WRITE_OUT, 0, 512), (IO_ERROR, 1));
+    assert_eq!(fs::read(&file).unwrap(), [9; 512]);
+}
+
+#[test]
+fn a_reset_forgets_the_requests_in_flight() {
+    let (mut guest, _file) = drive(Transport::Pci, Location::Storage, &[9; 512], |_| {});
+    for _ in 0..20 {
+        guest.put(HEADER, &header(FLUSH, 0));
+        for _ in 0..100 {
+            guest.offer(0, &[(HEADER, 16, 0), (STATUS_BYTE + 1, 1, WRITE)]);
+        }
+        guest.notify(0);
+        guest.restart(VERSION_1_AND_EVENT_IDX);
+        guest.put(STATUS_BYTE + 1, &[0xff]);
+        // The worker keeps order, so any forgotten request would have run before this one.
+        assert_eq!(run(&mut guest, FLUSH, 0, 0), (OK, 1));
+        assert_eq!(
+            (guest.used_index(0), guest.bytes(STATUS_BYTE + 1, 1)[0]),
+            (1, 0xff)
+        );
+    }
+}
+
+#[test]
+fn unsuitable_files_are_refused_by_name() {
+    let refusal = |config: &Drive| format!("{:#}", Disk::open(config).err().unwrap());
+    let (file, mut config) = image(b"");
+    let writer = Disk::open(&config).unwrap();
+    config.is_read_only = true;
+    assert!(refusal(&config).contains("another drive or VM"));
+    drop(writer);
+    let readers = [Disk::open(&config).unwrap(), Disk::open(&config).unwrap()];
+    assert_eq!(readers[1].sectors, 0);
+
+    file.as_file().write_all_at(b"QFI\xfb", 0).unwrap();
+    assert!(refusal(&config).contains("qcow2"));
+    config.path_on_host.pop();
+    assert!(refusal(&config).contains("not a regular file"));
+}
