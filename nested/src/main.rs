@@ -1,3 +1,5 @@
-//! Entry point.
+//! The `nestvm` command.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    nestvm::main()
+}

@@ -1,0 +1,74 @@
+//! `nestvm images`
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use nestvm_images::{Cache, KernelSpec};
+use serde::Serialize;
+
+use crate::output;
+use crate::stack::values::Kernel;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Build the images, unless the cache has them, and print their paths
+    Build(Args),
+    /// Print the images' paths, building them first if need be
+    Path(Args),
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The release; add -stock to leave out the nestvm series
+    #[arg(long, value_name = "7.3|6.18", default_value_t)]
+    kernel: Kernel,
+    /// Use this tarball or directory instead of fetching the source
+    #[arg(long, value_name = "PATH")]
+    kernel_source: Option<PathBuf>,
+    /// Apply this after the series; may be repeated
+    #[arg(long, value_name = "FILE")]
+    patch: Vec<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Paths {
+    kernel: PathBuf,
+    initramfs: PathBuf,
+    vmm: PathBuf,
+}
+
+pub fn execute(command: Command) -> Result<()> {
+    let (Command::Build(args) | Command::Path(args)) = command;
+    let Kernel::Built { release, series } = args.kernel else {
+        bail!(
+            "nestvm cannot build the kernel {}; use 7.3 or 6.18",
+            args.kernel
+        );
+    };
+    let cache = Cache::open()?;
+    let spec = KernelSpec {
+        release,
+        series,
+        source: args.kernel_source,
+        patches: args.patch,
+    };
+    let kernel = nestvm_images::kernel(&cache, &spec)?;
+    let userland = nestvm_images::userland(&cache)?;
+    let paths = Paths {
+        kernel,
+        initramfs: userland.initramfs,
+        vmm: userland.vmm,
+    };
+    if args.json {
+        return output::print(output::json(&paths)?);
+    }
+    output::print(format!(
+        "kernel     {}\ninitramfs  {}\nvmm        {}\n",
+        paths.kernel.display(),
+        paths.initramfs.display(),
+        paths.vmm.display()
+    ))
+}

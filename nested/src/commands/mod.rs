@@ -1,0 +1,54 @@
+//! The command line.
+
+mod doctor;
+mod images;
+mod measure;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::progress;
+use crate::stop::{self, Stop};
+
+/// Launches stacks of nested guests on arm64 KVM, and measures what each level costs.
+///
+/// L0 is the host, L1 its guest, and so on. Results go to standard output, progress to standard
+/// error. nestvm's own failures exit 125, and a time-out 124.
+#[derive(Parser)]
+#[command(version)]
+enum Command {
+    /// Say how deep this machine can go, and why no deeper
+    Doctor(doctor::Args),
+    /// Build or locate the kernel and the initramfs
+    #[command(subcommand)]
+    Images(images::Command),
+    /// Open a shell, or run a command, at any depth
+    Run(run::Args),
+    /// Measure what a workload costs at each level
+    Measure(measure::Args),
+}
+
+/// Runs the `nestvm` command on this process's arguments.
+pub fn main() -> ExitCode {
+    let command = match Command::try_parse() {
+        Ok(command) => command,
+        Err(error) => {
+            let _ = error.print();
+            return ExitCode::from(if error.use_stderr() { stop::FAILURE } else { 0 });
+        }
+    };
+    let outcome = match command {
+        Command::Doctor(args) => doctor::execute(&args).map(|()| 0),
+        Command::Images(command) => images::execute(command).map(|()| 0),
+        Command::Run(args) => run::execute(args),
+        Command::Measure(args) => measure::execute(&args).map(|()| 0),
+    };
+    ExitCode::from(outcome.unwrap_or_else(|error| {
+        if !matches!(error.downcast_ref(), Some(Stop::OutputClosed)) {
+            progress::say(format_args!("{error:#}"));
+        }
+        stop::exit_status(&error)
+    }))
+}

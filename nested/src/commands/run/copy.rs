@@ -1,0 +1,129 @@
+//! `--copy` and `--copy-out`.
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use nestvm_protocol::{ChunkReader, ChunkWriter, CopyTarget, Event, Request, Sender, archive};
+
+use crate::progress::printable;
+use crate::stack::Stack;
+
+pub struct CopyIn {
+    source: PathBuf,
+    target: CopyTarget,
+}
+
+impl CopyIn {
+    pub fn parse(argument: &OsString) -> Result<Self> {
+        // The host's path may hold colons; the guest's may not.
+        let colon = argument.as_bytes().iter().rposition(|byte| *byte == b':');
+        let (source, target) = split(argument, colon, "--copy HOST:GUEST")?;
+        archive::check_source(&source)
+            .with_context(|| format!("cannot copy {}", source.display()))?;
+        Ok(Self { source, target })
+    }
+
+    pub fn send(&self, requests: &Sender<Request>) -> Result<()> {
+        requests.send(&Request::CopyIn(self.target.clone()))?;
+        ChunkWriter::stream(
+            |chunk| requests.send(&Request::Chunk(chunk)),
+            |out| archive::pack(&self.source, out),
+        )
+        .with_context(|| format!("cannot copy {}", self.source.display()))
+    }
+}
+
+pub struct CopyOut {
+    source: PathBuf,
+    /// Resolved before the guest runs, so that one copy cannot redirect the next with a link.
+    destination: PathBuf,
+}
+
+impl CopyOut {
+    pub fn parse(argument: &OsString) -> Result<Self> {
+        let colon = argument.as_bytes().iter().position(|byte| *byte == b':');
+        let (source, target) = split(argument, colon, "--copy-out GUEST:HOST")?;
+        let resolve = || {
+            let destination = archive::resolve(&target)?;
+            archive::staging_for(&destination).map(|_| destination)
+        };
+        let destination =
+            resolve().with_context(|| format!("cannot copy to {}", target.path.display()))?;
+        Ok(Self {
+            source,
+            destination,
+        })
+    }
+
+    pub fn source(&self) -> &Path {
+        &self.source
+    }
+
+    /// The outer error ends the stack. The inner one affects this copy only.
+    fn receive(&self, stack: &mut Stack) -> Result<Result<(), String>> {
+        match stack.next()? {
+            Event::CopyOut(Ok(())) => {}
+            Event::CopyOut(refusal) => return Ok(refusal),
+            _ => return Err(stack.out_of_turn()),
+        }
+        let mut fatal = None;
+        let mut chunks = ChunkReader::new(|| {
+            if fatal.is_none() {
+                fatal = match stack.next() {
+                    Ok(Event::Chunk(chunk)) => return Ok(chunk),
+                    Ok(_) => Some(stack.out_of_turn()),
+                    Err(error) => Some(error),
+                };
+            }
+            Err(io::Error::other("the stack has ended"))
+        });
+        let unpacked = archive::unpack(&mut chunks, &self.destination);
+        // Skips what a failure left unread. An error here is in `fatal`.
+        let _ = io::copy(&mut chunks, &mut io::sink());
+        let unpacked =
+            unpacked.with_context(|| format!("cannot write {}", self.destination.display()));
+        fatal.map_or(Ok(unpacked.map_err(|error| format!("{error:#}"))), Err)
+    }
+}
+
+/// Fetches all that it can, then fails if anything is missing.
+pub fn receive_all(copies: &[CopyOut], stack: &mut Stack, status: u8) -> Result<()> {
+    let mut failures = Vec::new();
+    for copy in copies {
+        if let Err(cause) = copy.receive(stack)? {
+            failures.push(format!("{}: {}", copy.source.display(), printable(&cause)));
+        }
+    }
+    ensure!(
+        failures.is_empty(),
+        "the command exited {status}, but nestvm cannot copy out {}",
+        failures.join(", nor ")
+    );
+    Ok(())
+}
+
+fn split(argument: &OsStr, colon: Option<usize>, form: &str) -> Result<(PathBuf, CopyTarget)> {
+    let bytes = argument.as_bytes();
+    let colon = colon
+        .filter(|colon| *colon > 0 && colon + 1 < bytes.len())
+        .with_context(|| format!("{} is not two paths; write {form}", argument.display()))?;
+    let path = |bytes| PathBuf::from(OsStr::from_bytes(bytes));
+    let source = path(&bytes[..colon]);
+    // As with `cp -r dir/. target`, the contents then go straight into the target.
+    let contents_only = bytes[..colon].ends_with(b"/.");
+    let name = source
+        .file_name()
+        .filter(|_| !contents_only)
+        .unwrap_or_default()
+        .into();
+    Ok((
+        source,
+        CopyTarget {
+            path: path(&bytes[colon + 1..]),
+            name,
+        },
+    ))
+}

@@ -1,0 +1,128 @@
+//! `nestvm run`
+
+mod copy;
+mod streams;
+mod terminal;
+
+use std::ffi::OsString;
+use std::io::{self, IsTerminal};
+use std::thread;
+
+use anyhow::{Result, ensure};
+use nestvm_protocol::{Event, Request, Run, Sender};
+
+use crate::stack::{Launcher, Needs, Stack, StackArgs};
+use crate::stop;
+use crate::variant::Variant;
+use copy::{CopyIn, CopyOut};
+use streams::Output;
+use terminal::RawMode;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Copy a file or directory in first, as `cp -r` would; may be repeated
+    #[arg(long, value_name = "HOST:GUEST")]
+    copy: Vec<OsString>,
+    /// Copy a file or directory out afterwards; may be repeated
+    #[arg(long, value_name = "GUEST:HOST")]
+    copy_out: Vec<OsString>,
+    /// The optimisations of every hypervisor
+    #[arg(long, value_name = "off|fp")]
+    variant: Option<Variant>,
+    /// Give the command a terminal, as a shell gets by default
+    #[arg(short, long)]
+    tty: bool,
+    /// What to run; a shell if absent
+    #[arg(last = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    stack: StackArgs,
+}
+
+/// Returns the command's exit status.
+pub fn execute(args: Args) -> Result<u8> {
+    let interactive = io::stdin().is_terminal();
+    ensure!(
+        interactive || !args.tty,
+        "--tty needs a terminal on standard input"
+    );
+    let wants_terminal = args.tty || (interactive && args.command.is_empty());
+    let launcher = Launcher::new(&args.stack, &[1])?;
+    let copies_in: Vec<_> = args.copy.iter().map(CopyIn::parse).collect::<Result<_>>()?;
+    let copies_out: Vec<_> = args
+        .copy_out
+        .iter()
+        .map(CopyOut::parse)
+        .collect::<Result<_>>()?;
+    let needs = Needs {
+        variant: Some(args.variant.clone().unwrap_or_default()),
+        ..Default::default()
+    };
+    let launch = launcher.prepare_one(&needs)?;
+
+    stop::catch_signals()?;
+    let mut stack = Stack::boot(&launch, &[])?;
+    if let Some(variant) = &args.variant {
+        stack.warn_of_missing_switches(variant.all_switches());
+    }
+    let mut words = args.command.into_iter();
+    let run = Run {
+        program: words.next().unwrap_or("sh".into()),
+        args: words.collect(),
+        terminal: wants_terminal.then(terminal::describe),
+        copy_out: copies_out.iter().map(|copy| copy.source().into()).collect(),
+    };
+    if wants_terminal {
+        launch
+            .progress
+            .say("exit to finish; Ctrl-] ends the stack at once");
+    }
+
+    let raw_mode = wants_terminal.then(RawMode::enter).transpose()?;
+    let status = converse(&mut stack, copies_in, run)?;
+    drop(raw_mode);
+    copy::receive_all(&copies_out, &mut stack, status)?;
+    Ok(status)
+}
+
+fn converse(stack: &mut Stack, copies: Vec<CopyIn>, run: Run) -> Result<u8> {
+    let requests = stack.requests();
+    let mut input = Some(thread::spawn(move || send(&copies, run, &requests)));
+    let output = Output::start();
+    loop {
+        match stack.poll()? {
+            Some(Event::Exited(status)) => return output.finish(stack).map(|()| status),
+            Some(event @ (Event::Stdout(_) | Event::Stderr(_))) => output.write(event, stack)?,
+            Some(_) => return Err(stack.out_of_turn()),
+            None => output.check()?,
+        }
+        if let Some(input) = input.take_if(|input| input.is_finished()) {
+            input.join().expect("it does not panic")?;
+        }
+    }
+}
+
+/// Fails only for causes on this machine. A broken link has a better explanation on its way up.
+fn send(copies: &[CopyIn], run: Run, requests: &Sender<Request>) -> Result<()> {
+    let is_terminal = run.terminal.is_some();
+    let outcome = (|| {
+        copies.iter().try_for_each(|copy| copy.send(requests))?;
+        requests.send(&Request::Run(run))?;
+        if is_terminal {
+            terminal::forward_resizes(requests.clone())?;
+        }
+        streams::forward_input(requests, is_terminal)
+    })();
+    let link_broke = |error: &anyhow::Error| {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset};
+        let kind = error.downcast_ref().map(io::Error::kind);
+        matches!(kind, Some(BrokenPipe | ConnectionReset))
+    };
+    outcome.or_else(|error| {
+        if link_broke(&error) {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
+}

@@ -1,0 +1,74 @@
+//! The command's standard streams, on this side.
+
+use std::io::{self, Write};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use crossbeam_channel::{Receiver, SendTimeoutError, bounded};
+use nestvm_protocol::{Chunk, Event, Request, Sender};
+
+use crate::stack::Stack;
+use crate::{output, stop};
+
+/// Ctrl-], as in telnet. On a raw terminal Ctrl-C belongs to the guest.
+const ESCAPE: u8 = 0x1d;
+
+const POLL: Duration = Duration::from_millis(50);
+
+pub fn forward_input(requests: &Sender<Request>, is_terminal: bool) -> Result<()> {
+    let wrap = |bytes: Vec<u8>| {
+        if is_terminal && bytes.contains(&ESCAPE) {
+            stop::interrupt();
+        }
+        Request::Chunk(Chunk(bytes))
+    };
+    requests
+        .pump(io::stdin(), wrap)
+        .context("cannot read standard input")?;
+    Ok(requests.send(&Request::Chunk(Chunk::default()))?)
+}
+
+/// Writes on its own thread, so that a stalled reader holds up neither Ctrl-C nor a time-out.
+pub struct Output {
+    queue: crossbeam_channel::Sender<Event>,
+    outcome: Receiver<Result<()>>,
+}
+
+impl Output {
+    pub fn start() -> Self {
+        let (queue, queued) = bounded(16);
+        let (finished, outcome) = bounded(1);
+        thread::spawn(move || {
+            finished.send(queued.iter().try_for_each(|event| match event {
+                Event::Stdout(bytes) => output::print(bytes),
+                Event::Stderr(bytes) => io::stderr().write_all(&bytes).or(Ok(())),
+                _ => Ok(()),
+            }))
+        });
+        Self { queue, outcome }
+    }
+
+    pub fn write(&self, mut event: Event, stack: &mut Stack) -> Result<()> {
+        while let Err(SendTimeoutError::Timeout(unsent)) = self.queue.send_timeout(event, POLL) {
+            stack.check()?;
+            event = unsent;
+        }
+        self.check()
+    }
+
+    /// Fails if a write has.
+    pub fn check(&self) -> Result<()> {
+        self.outcome.try_recv().unwrap_or(Ok(()))
+    }
+
+    pub fn finish(self, stack: &mut Stack) -> Result<()> {
+        drop(self.queue);
+        loop {
+            if let Ok(outcome) = self.outcome.recv_timeout(POLL) {
+                return outcome;
+            }
+            stack.check()?;
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! An emulated arm64 machine as the host. It boots a real kernel, whose real KVM runs the stack.
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use nestvm_protocol::{COMMON_BOOT_ARGS, Entry, NESTED_BOOT_ARG, SveLength};
+
+use super::{Host, Reach};
+use crate::stack::Level;
+
+const QEMU: &str = "qemu-system-aarch64";
+/// The first release with FEAT_NV2.
+const OLDEST_MAJOR_VERSION: u32 = 9;
+const DEFAULT_SVE_BITS: u16 = 256;
+
+pub struct Machine<'a> {
+    pub level: &'a Level,
+    pub kernel: &'a Path,
+    pub initrd: &'a Path,
+    pub console: &'a Path,
+    /// Makes a run repeat exactly. The price is a clock that leaps ahead whenever the machine is
+    /// idle, and a date that is always the same.
+    pub repeatable: bool,
+}
+
+/// The link to the agent must be a socket on standard input.
+pub fn command(machine: &Machine) -> Command {
+    let Level {
+        vcpus,
+        memory_mib,
+        boot_args,
+        entry,
+        sve,
+        ..
+    } = machine.level;
+    let sve = match sve {
+        SveLength::Off => "sve=off,sme=off".into(),
+        SveLength::Longest => format!("sve-max-vq={}", DEFAULT_SVE_BITS / 128),
+        SveLength::Bits(bits) => format!("sve-max-vq={}", bits / 128),
+    };
+    let mode = if *entry == Entry::El2E2h0 {
+        "kvm-arm.mode=nvhe"
+    } else {
+        NESTED_BOOT_ARG
+    };
+    let mut console = OsString::from("file:");
+    console.push(machine.console);
+
+    // Without instruction counting, L3 cannot keep up with its own timer ticks.
+    let (board, clock): (_, &[_]) = if machine.repeatable {
+        let clock = &[
+            "-icount",
+            "shift=0,sleep=off",
+            "-seed",
+            "1",
+            "-rtc",
+            "base=2026-01-01,clock=vm",
+        ];
+        (",dtb-randomness=off", clock)
+    } else {
+        ("", &["-icount", "shift=0,sleep=on"])
+    };
+
+    let mut command = Command::new(QEMU);
+    command
+        .args([
+            "-nodefaults",
+            "-no-user-config",
+            "-no-reboot",
+            "-display",
+            "none",
+        ])
+        .args([
+            "-machine",
+            &format!("virt,virtualization=on,gic-version=3{board}"),
+        ])
+        .args(["-cpu", &format!("max,pauth-impdef=on,{sve}")])
+        .args(["-smp", &vcpus.to_string(), "-m", &memory_mib.to_string()])
+        .args(clock)
+        .arg("-serial")
+        .arg(console)
+        .args(["-chardev", "socket,id=link,fd=0"])
+        // An ioeventfd would hand requests to another thread, at a time that does not repeat.
+        .args(["-device", "virtio-serial-pci,max_ports=2,ioeventfd=off"])
+        .args(["-device", "virtserialport,chardev=link,nr=1"])
+        .arg("-kernel")
+        .arg(machine.kernel)
+        .arg("-initrd")
+        .arg(machine.initrd)
+        .arg("-append")
+        .arg(format!(
+            "console=ttyAMA0 {COMMON_BOOT_ARGS} {mode} {boot_args} -- emulated-host"
+        ));
+    command
+}
+
+pub fn reach() -> Reach {
+    let output = Command::new(QEMU)
+        .arg("--version")
+        .stdin(Stdio::null())
+        .output();
+    assess(
+        output
+            .ok()
+            .map(|output| String::from_utf8_lossy(&output.stdout).into_owned()),
+    )
+}
+
+fn assess(banner: Option<String>) -> Reach {
+    let unusable = |description: &str, cause: &str| {
+        let cure =
+            "install QEMU 9.0 or later (Debian: qemu-system-arm, from backports on Debian 12)";
+        Reach::limited(Host::Emulator, description, None, cause, cure)
+    };
+    let version = banner.as_deref().and_then(|banner| {
+        let version = banner
+            .split_whitespace()
+            .skip_while(|word| *word != "version")
+            .nth(1)?;
+        Some((version, version.split('.').next()?.parse::<u32>().ok()?))
+    });
+    let Some((version, major)) = version else {
+        return unusable("QEMU", &format!("no working {QEMU} is on the PATH"));
+    };
+    let description = format!("QEMU {version}");
+    if major < OLDEST_MAJOR_VERSION {
+        return unusable(
+            &description,
+            &format!("{description} is too old to emulate FEAT_NV2"),
+        );
+    }
+    Reach::unlimited(Host::Emulator, &description)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_recent_qemu_is_usable() {
+        let with = |version| assess(Some(format!("QEMU emulator version {version} (Debian)\n")));
+        assert_eq!(with("10.0.2").max_depth, Some(3));
+        assert_eq!(with("9.0.0").description, "QEMU 9.0.0");
+        let old = with("7.2.19").admit(0).unwrap_err().to_string();
+        assert!(
+            old.contains("7.2.19 is too old") && old.contains("install QEMU 9.0"),
+            "{old}"
+        );
+        assert!(assess(None).cause.contains("PATH"));
+    }
+}

@@ -1,0 +1,106 @@
+//! This machine as the host: the agent runs as an ordinary process.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use nestvm_protocol::NESTED_BOOT_ARG;
+use nestvm_vmm::host::{HostCapabilities, ProbeError, probe};
+
+use super::{Host, Reach};
+
+const HUGE_PAGES: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
+
+pub fn command(agent: &Path, directory: &Path) -> Command {
+    let mut command = Command::new(agent);
+    command.arg("host").arg(directory);
+    command
+}
+
+pub fn reach() -> Reach {
+    let read = |path| fs::read_to_string(path).unwrap_or_default();
+    assess(probe(), &read("/proc/cmdline"), &read(HUGE_PAGES))
+}
+
+fn assess(kvm: Result<HostCapabilities, ProbeError>, boot_args: &str, huge_pages: &str) -> Reach {
+    let description = "this machine's KVM";
+    let limited =
+        |depth, cause: &str, cure: &str| Reach::limited(Host::Kvm, description, depth, cause, cure);
+    let elsewhere = "use --host emulator";
+    let asked_for_nesting = boot_args
+        .split_whitespace()
+        .any(|word| word.replace('_', "-") == NESTED_BOOT_ARG);
+    match kvm {
+        Err(error @ ProbeError::NotArm64) => limited(None, &error.to_string(), elsewhere),
+        Err(error) => {
+            let message = format!("{:#}", anyhow::Error::from(error));
+            let (cause, cure) = message.split_once("; ").unwrap_or((&message, elsewhere));
+            limited(Some(0), cause, cure)
+        }
+        Ok(kvm) if !kvm.gicv3 => limited(Some(0), "KVM cannot give guests a GICv3", elsewhere),
+        Ok(kvm) if !kvm.el2 && asked_for_nesting => limited(
+            Some(1),
+            "KVM offers no EL2 although it was asked to, so the processor lacks FEAT_NV2 or \
+             Linux is older than 6.16",
+            "upgrade the kernel if it is that old; otherwise use --host emulator",
+        ),
+        Ok(kvm) if !kvm.el2 => limited(
+            Some(1),
+            &format!("the kernel was booted without {NESTED_BOOT_ARG}"),
+            "add that argument and reboot; it needs Linux 6.16 and a processor with FEAT_NV2",
+        ),
+        Ok(_) if huge_pages.is_empty() || huge_pages.contains("[never]") => Reach {
+            may_be_exceeded: true,
+            ..limited(
+                Some(2),
+                "transparent huge pages are off, which multiplies the faults of every level",
+                &format!("as root, write madvise to {HUGE_PAGES}"),
+            )
+        },
+        Ok(_) => Reach::unlimited(Host::Kvm, description),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_obstacle_has_its_depth_and_cure() {
+        let kvm = |gicv3, el2| {
+            Ok(HostCapabilities {
+                gicv3,
+                el2,
+                ..Default::default()
+            })
+        };
+        let (nested, on, off) = (
+            "ro kvm_arm.mode=nested\n",
+            "[madvise] never",
+            "madvise [never]",
+        );
+        for (kvm, boot_args, huge_pages, depth, expected) in [
+            (Err(ProbeError::NoPermission), nested, on, 0, "group"),
+            (Err(ProbeError::NoKvm), nested, on, 0, "CONFIG_KVM"),
+            (kvm(false, false), nested, on, 0, "GICv3"),
+            (
+                kvm(true, false),
+                "ro",
+                on,
+                1,
+                "booted without kvm-arm.mode=nested",
+            ),
+            (kvm(true, false), nested, on, 1, "lacks FEAT_NV2"),
+            (kvm(true, true), nested, off, 2, "huge pages"),
+            (kvm(true, true), nested, on, 3, "ten times"),
+        ] {
+            let reach = assess(kvm, boot_args, huge_pages);
+            assert_eq!(reach.max_depth, Some(depth), "{expected}");
+            assert!(matches!(reach.admit(depth), Ok(None)));
+            let deeper = reach.admit(depth + 1);
+            assert_eq!(deeper.is_ok(), depth >= 2, "{expected}");
+            let message = deeper.map_or_else(|error| error.to_string(), Option::unwrap);
+            assert!(message.contains(expected), "{message}");
+        }
+    }
+}

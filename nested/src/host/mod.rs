@@ -1,0 +1,110 @@
+//! The machines that can be L0.
+
+mod emulator;
+mod kvm;
+mod process;
+
+use std::fmt;
+
+use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
+
+pub use process::HostProcess;
+
+/// The deepest stack known to boot anywhere.
+const PRACTICAL_DEPTH: usize = 3;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum HostChoice {
+    /// This machine's KVM if it offers EL2, else the emulator
+    #[default]
+    Auto,
+    /// This machine's KVM
+    Kvm,
+    /// An arm64 machine emulated by QEMU
+    Emulator,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Host {
+    Kvm,
+    Emulator,
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(match self {
+            Self::Kvm => "kvm",
+            Self::Emulator => "emulator",
+        })
+    }
+}
+
+/// How deep a host can go, and why no deeper.
+#[derive(Clone, Debug, Serialize)]
+pub struct Reach {
+    pub host: Host,
+    pub description: String,
+    /// `None` if the host cannot be used at all.
+    pub max_depth: Option<usize>,
+    pub cause: String,
+    pub cure: String,
+    /// Past `max_depth`, a stack is slow rather than impossible.
+    #[serde(skip)]
+    may_be_exceeded: bool,
+}
+
+impl Reach {
+    fn limited(
+        host: Host,
+        description: &str,
+        max_depth: Option<usize>,
+        cause: &str,
+        cure: &str,
+    ) -> Self {
+        Self {
+            host,
+            description: description.into(),
+            max_depth,
+            cause: cause.into(),
+            cure: cure.into(),
+            may_be_exceeded: false,
+        }
+    }
+
+    fn unlimited(host: Host, description: &str) -> Self {
+        let cause = "each level costs about ten times the last, so an L4 may spend all its time \
+                     on timer ticks";
+        let cure = "to try one anyway, pass --depth 4 with a --timeout";
+        Self {
+            may_be_exceeded: true,
+            ..Self::limited(host, description, Some(PRACTICAL_DEPTH), cause, cure)
+        }
+    }
+
+    /// Fails if `depth` is impossible, and returns a warning if it is unlikely to boot.
+    pub fn admit(&self, depth: usize) -> Result<Option<String>> {
+        let Self {
+            host, cause, cure, ..
+        } = self;
+        match self.max_depth {
+            Some(max_depth) if depth <= max_depth => Ok(None),
+            _ if self.may_be_exceeded => Ok(Some(format!("L{depth} may never come up: {cause}"))),
+            _ => bail!("the {host} host cannot run depth {depth}: {cause}; {cure}"),
+        }
+    }
+}
+
+/// What the chosen host can do, and the host that `auto` passed over for it.
+pub fn choose(choice: HostChoice) -> (Reach, Option<Reach>) {
+    match choice {
+        HostChoice::Kvm => (kvm::reach(), None),
+        HostChoice::Emulator => (emulator::reach(), None),
+        HostChoice::Auto => match kvm::reach() {
+            kvm if kvm.max_depth > Some(1) => (kvm, None),
+            kvm => (emulator::reach(), Some(kvm)),
+        },
+    }
+}

@@ -1,0 +1,18 @@
+//! Launches stacks of nested guests on arm64 KVM, and measures what each level costs.
+//!
+//! Programs should use the `nestvm` command and its JSON. The library offers only what
+//! benchmarks need: [`Bench`].
+
+mod bench;
+mod commands;
+mod host;
+mod meter;
+mod output;
+mod progress;
+mod results;
+mod stack;
+mod stop;
+mod variant;
+
+pub use bench::{Bench, Cost};
+pub use commands::main;

@@ -1,0 +1,32 @@
+//! Messages for the person waiting, on standard error.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+/// Prints one line. A closed standard error is no reason to stop working.
+pub fn say(message: impl Display) {
+    let _ = io::stderr().write_all(format!("nestvm: {message}\n").as_bytes());
+}
+
+/// Progress of one piece of work, which `--quiet` silences.
+#[derive(Clone, Default)]
+pub struct Progress {
+    pub quiet: bool,
+    /// Tells apart stacks that run side by side.
+    pub prefix: String,
+}
+
+impl Progress {
+    pub fn say(&self, message: impl Display) {
+        if !self.quiet {
+            say(format_args!("{}{message}", self.prefix));
+        }
+    }
+}
+
+/// Text from a guest, made safe to print on a terminal.
+pub fn printable(text: &str) -> String {
+    const LONGEST: usize = 1000;
+    let visible = |c: char| if c.is_control() && c != '\n' { ' ' } else { c };
+    text.chars().take(LONGEST).map(visible).collect()
+}

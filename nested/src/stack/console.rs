@@ -1,0 +1,117 @@
+//! Every level's console log.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use tempfile::TempDir;
+
+/// A guest must not fill the disk. A full log is set aside once, so the end is always kept.
+const MAX_LOG_BYTES: u64 = 16 << 20;
+
+const PANIC: &str = "Kernel panic - not syncing";
+
+pub struct ConsoleLogs {
+    directory: PathBuf,
+    /// Removes the directory, unless the user named it or a failure made it worth keeping.
+    temporary: Option<TempDir>,
+    /// The end of each level's output, since a panic's line can arrive in pieces.
+    tails: Vec<Vec<u8>>,
+}
+
+impl ConsoleLogs {
+    pub fn create(chosen: Option<&Path>, cache: &Path, depth: usize) -> Result<Self> {
+        let parent = chosen.map_or(cache.join("logs"), Path::to_owned);
+        let create = || {
+            fs::create_dir_all(&parent)?;
+            let temporary = chosen
+                .is_none()
+                .then(|| {
+                    tempfile::Builder::new()
+                        .prefix("stack-")
+                        .tempdir_in(&parent)
+                })
+                .transpose()?;
+            let logs = Self {
+                directory: temporary.as_ref().map_or(&*parent, TempDir::path).into(),
+                temporary,
+                tails: vec![Vec::new(); depth + 1],
+            };
+            (0..=depth).try_for_each(|level| File::create(logs.path(level)).map(drop))?;
+            io::Result::Ok(logs)
+        };
+        create().with_context(|| format!("cannot create console logs in {}", parent.display()))
+    }
+
+    pub fn path(&self, level: usize) -> PathBuf {
+        self.directory.join(format!("L{level}.log"))
+    }
+
+    /// Returns whether these bytes announce a kernel panic.
+    pub fn append(&mut self, level: usize, bytes: &[u8]) -> Result<bool> {
+        let path = self.path(level);
+        let write = || {
+            if path.metadata().is_ok_and(|log| log.len() > MAX_LOG_BYTES) {
+                fs::rename(&path, path.with_extension("log.1"))?;
+            }
+            File::options()
+                .create(true)
+                .append(true)
+                .open(&path)?
+                .write_all(bytes)
+        };
+        write().with_context(|| format!("cannot write {}", path.display()))?;
+
+        let tail = &mut self.tails[level];
+        tail.extend(bytes);
+        let panicked = String::from_utf8_lossy(tail).contains(PANIC);
+        tail.drain(..tail.len().saturating_sub(PANIC.len() - 1));
+        Ok(panicked)
+    }
+
+    /// The line in which a level's kernel or agent gave up, if one did.
+    pub fn last_words(&self, level: usize) -> Option<String> {
+        let log = fs::read(self.path(level)).ok()?;
+        let log = String::from_utf8_lossy(&log);
+        let words = log.lines().find_map(|line| {
+            let start = line.find(PANIC).or(line.find("nestvm-agent: "))?;
+            Some(line[start..].trim_end())
+        });
+        words.map(str::to_owned)
+    }
+
+    pub fn keep(&mut self) {
+        if let Some(directory) = self.temporary.take() {
+            let _ = directory.keep();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_is_seen_byte_by_byte_and_its_log_can_be_kept() {
+        let cache = tempfile::tempdir().unwrap();
+        let mut logs = ConsoleLogs::create(None, cache.path(), 2).unwrap();
+        let text = b"\xff[ 1.5] Kernel panic - not syncing: no memory\r\nCall trace:\r\n";
+        let seen = text
+            .iter()
+            .filter(|byte| logs.append(2, &[**byte]).unwrap());
+        assert_eq!(seen.count(), 1);
+        assert_eq!(
+            logs.last_words(2).unwrap(),
+            "Kernel panic - not syncing: no memory"
+        );
+        assert_eq!(logs.last_words(1), None);
+
+        let path = logs.path(2);
+        logs.keep();
+        drop(logs);
+        assert_eq!(fs::read(path).unwrap(), text);
+        let unkept = ConsoleLogs::create(None, cache.path(), 0).unwrap().path(0);
+        assert!(!unkept.exists());
+    }
+}

@@ -1,0 +1,226 @@
+//! Stack files.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+use std::str::FromStr;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use nestvm_protocol::Transport;
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+use toml::Value;
+
+use super::settings::{Description, LevelSettings, Settings};
+use super::values::{Depth, El2, Kernel, Memory, SveVl, Timeout, Vcpus, Vmm};
+use crate::host::HostChoice;
+
+const FORMAT: u32 = 1;
+const MAX_BYTES: usize = 64 << 10;
+
+/// Spelled out, because serde cannot both flatten a struct and refuse unknown keys.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct StackFile {
+    format: Option<u32>,
+    #[serde(deserialize_with = "parsed_list")]
+    depth: Option<Vec<Depth>>,
+    host: Option<HostChoice>,
+    #[serde(deserialize_with = "parsed")]
+    timeout: Option<Timeout>,
+    vmm: Option<Vmm>,
+    #[serde(deserialize_with = "parsed")]
+    vcpus: Option<Vcpus>,
+    #[serde(deserialize_with = "parsed")]
+    memory: Option<Memory>,
+    el2: Option<El2>,
+    #[serde(deserialize_with = "parsed")]
+    sve_vl: Option<SveVl>,
+    #[serde(deserialize_with = "parsed")]
+    kernel: Option<Kernel>,
+    transport: Option<Transport>,
+    boot_args: Option<String>,
+    level: BTreeMap<String, LevelSettings>,
+}
+
+pub fn read(path: &Path) -> Result<Description> {
+    let load = || {
+        let text = io::read_to_string(File::open(path)?.take(MAX_BYTES as u64 + 1))
+            .context("it must be UTF-8 text")?;
+        ensure!(
+            text.len() <= MAX_BYTES,
+            "it is over the limit of {} KiB",
+            MAX_BYTES >> 10
+        );
+        parse(&text, path.parent().unwrap_or(path))
+    };
+    load().with_context(|| format!("cannot use the stack file {}", path.display()))
+}
+
+fn parse(text: &str, directory: &Path) -> Result<Description> {
+    // A later format has keys that we lack, and the version is the better explanation.
+    let format = text
+        .parse::<toml::Table>()?
+        .get("format")
+        .and_then(Value::as_integer);
+    ensure!(
+        format.is_none_or(|format| format == i64::from(FORMAT)),
+        "this nestvm reads `format = {FORMAT}` only; upgrade nestvm, or correct that line"
+    );
+    let file: StackFile = toml::from_str(text).map_err(with_nearest_name)?;
+
+    let beside_file = |mut settings: LevelSettings| {
+        if let Some(Kernel::Image(path)) = &mut settings.kernel {
+            *path = directory.join(&*path);
+        }
+        settings
+    };
+    let mut file_levels = BTreeMap::new();
+    for (key, settings) in file.level {
+        let Depth(level) = key
+            .parse()
+            .map_err(|cure| anyhow!("[level.{key}]: {cure}"))?;
+        let earlier = file_levels.insert(level, beside_file(settings));
+        ensure!(earlier.is_none(), "level {level} is described twice");
+    }
+    let file = Settings {
+        depth: file.depth,
+        host: file.host,
+        timeout: file.timeout,
+        vmm: file.vmm,
+        levels: beside_file(LevelSettings {
+            vcpus: file.vcpus,
+            memory: file.memory,
+            el2: file.el2,
+            sve_vl: file.sve_vl,
+            kernel: file.kernel,
+            transport: file.transport,
+            boot_args: file.boot_args,
+        }),
+    };
+    Ok(Description {
+        file,
+        file_levels,
+        ..Default::default()
+    })
+}
+
+fn with_nearest_name(error: toml::de::Error) -> anyhow::Error {
+    let text = error.to_string();
+    match nestvm_vmm::config::nearest_valid_name(error.message()) {
+        Some(valid) => anyhow!("{}; did you mean `{valid}`?", text.trim_end()),
+        None => anyhow!("{}", text.trim_end()),
+    }
+}
+
+/// Reads a value, quoted or not, as the command line would.
+pub fn parsed<'de, D: Deserializer<'de>, T: FromStr<Err = String>>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    parse_value(&Value::deserialize(deserializer)?)
+        .map(Some)
+        .map_err(D::Error::custom)
+}
+
+fn parsed_list<'de, D: Deserializer<'de>, T: FromStr<Err = String>>(
+    deserializer: D,
+) -> Result<Option<Vec<T>>, D::Error> {
+    let list = match Value::deserialize(deserializer)? {
+        Value::Array(values) if values.is_empty() => Err("the list is empty".into()),
+        Value::Array(values) => values.iter().map(parse_value).collect(),
+        Value::String(text) => text.split(',').map(str::parse).collect(),
+        value => parse_value(&value).map(|one| vec![one]),
+    };
+    list.map(Some).map_err(D::Error::custom)
+}
+
+fn parse_value<T: FromStr<Err = String>>(value: &Value) -> Result<T, String> {
+    match value {
+        Value::String(text) => text.parse(),
+        other => other.to_string().parse(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use nestvm_protocol::SveLength;
+
+    use super::*;
+
+    const SAMPLE: &str = include_str!("../../../tests/samples/stack-format-1.toml");
+
+    fn levels(text: &str) -> Vec<LevelSettings> {
+        let description = parse(text, Path::new("/my stacks")).unwrap();
+        description.levels(description.depths().unwrap()[0])
+    }
+
+    #[test]
+    fn format_1_is_read() {
+        let [l0, l1, l2] = levels(SAMPLE).try_into().unwrap();
+        assert_eq!(l0.kernel, Some("7.3-stock".parse().unwrap()));
+        assert_eq!(l1.kernel, Some(Kernel::default()));
+        assert_eq!(
+            l2.kernel,
+            Some(Kernel::Image("/my stacks/noyau é/Image".into()))
+        );
+        assert_eq!(
+            (l1.memory, l2.memory),
+            (Some(Memory(2048)), Some(Memory(256)))
+        );
+        assert_eq!((l1.vcpus, l2.vcpus), (None, Some(Vcpus(2))));
+        assert_eq!(l1.sve_vl, Some(SveVl(SveLength::Bits(512))));
+        assert_eq!(l2.sve_vl, Some(SveVl(SveLength::Off)));
+        assert_eq!(
+            (l1.el2, l2.transport),
+            (Some(El2::E2h0), Some(Transport::Mmio))
+        );
+    }
+
+    #[test]
+    fn an_editors_habits_change_nothing() {
+        let saved = format!(
+            "\u{feff}{}",
+            SAMPLE.replace('\n', "\r\n").replace("\"7.3\"", "7.3")
+        );
+        assert_eq!(levels(&saved), levels(SAMPLE));
+    }
+
+    #[test]
+    fn options_win_over_the_file() {
+        let mut description = parse(SAMPLE, Path::new("")).unwrap();
+        description.options.levels.memory = Some(Memory(128));
+        description.options.levels.kernel = Some(Kernel::default());
+        let levels = description.levels(2);
+        assert!(
+            levels
+                .iter()
+                .all(|level| level.kernel == Some(Kernel::default()))
+        );
+        assert_eq!(
+            (levels[1].memory, levels[2].memory),
+            (Some(Memory(2048)), Some(Memory(128)))
+        );
+    }
+
+    #[test]
+    fn mistakes_are_located_and_cured() {
+        for (text, expected) in [
+            (
+                "depth = 1\nsve-vl = 128",
+                ["line 2", "did you mean `sve_vl`?"],
+            ),
+            ("[level.1]\n\nvcpu = 2", ["line 3", "did you mean `vcpus`?"]),
+            ("memory = \"lots\"", ["line 1", "512M or 2G"]),
+            ("depth = []", ["line 1", "empty"]),
+            ("[level.99]", ["[level.99]", "0 to 8"]),
+            ("format = 2\nnew_key = 1", ["format = 1", "upgrade"]),
+        ] {
+            let message = format!("{:#}", parse(text, Path::new("")).unwrap_err());
+            assert!(
+                expected.iter().all(|part| message.contains(part)),
+                "{message}"
+            );
+        }
+    }
+}

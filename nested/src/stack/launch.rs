@@ -1,0 +1,205 @@
+//! Turns a description into something that can start: a host, images and a plan.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nestvm_images::{Cache, KernelSpec};
+use nestvm_protocol::{Guest, Plan};
+
+use super::layout::{Level, lay_out};
+use super::settings::{Description, StackArgs};
+use super::values::Kernel;
+use crate::host::{self, Host, Reach};
+use crate::progress::{self, Progress};
+use crate::variant::Variant;
+
+/// What a command needs of a stack, beyond what the user described.
+#[derive(Default)]
+pub struct Needs {
+    pub scratch_disk: bool,
+    /// In force from boot. `None` keeps each kernel's defaults.
+    pub variant: Option<Variant>,
+    /// Whether an emulated run must repeat exactly.
+    pub repeatable: bool,
+}
+
+pub struct Launch {
+    pub reach: Reach,
+    /// L0 first.
+    pub levels: Vec<Level>,
+    pub plan: Plan,
+    /// L0's kernel, unless the host is real.
+    pub emulated_kernel: Option<PathBuf>,
+    pub agent: PathBuf,
+    pub repeatable: bool,
+    pub timeout: Option<Duration>,
+    /// The directory for console logs, if the user named one.
+    pub logs: Option<PathBuf>,
+    pub cache: PathBuf,
+    pub progress: Progress,
+}
+
+/// The stacks that a command line describes, checked but not yet built.
+pub struct Launcher {
+    args: StackArgs,
+    description: Description,
+    stacks: Vec<Vec<Level>>,
+}
+
+impl Launcher {
+    pub fn new(args: &StackArgs, default_depths: &[usize]) -> Result<Self> {
+        let description = Description::read(args)?;
+        let depths = description.depths().unwrap_or(default_depths.to_vec());
+        let stacks = depths
+            .iter()
+            .map(|depth| lay_out(description.levels(*depth)));
+        Ok(Self {
+            args: args.clone(),
+            stacks: stacks.collect::<Result<_>>()?,
+            description,
+        })
+    }
+
+    /// Each stack's levels, shallowest stack first.
+    pub fn stacks(&self) -> &[Vec<Level>] {
+        &self.stacks
+    }
+
+    pub fn prepare_one(&self, needs: &Needs) -> Result<Launch> {
+        ensure!(
+            self.stacks.len() == 1,
+            "only `measure` takes a list of depths; give one"
+        );
+        Ok(self.prepare(needs)?.remove(0))
+    }
+
+    /// Chooses the host and builds any image that is missing.
+    pub fn prepare(&self, needs: &Needs) -> Result<Vec<Launch>> {
+        let reach = self.choose_host()?;
+        // A mistyped path should not cost a kernel build first.
+        for level in self.stacks.iter().flatten() {
+            if let Kernel::Image(path) = &level.kernel {
+                users_image(path)?;
+            }
+        }
+        let cache = Cache::open()?;
+        let userland = nestvm_images::userland(&cache)?;
+        let prepare = |levels: &Vec<Level>| {
+            let depth = levels.len() - 1;
+            let apart = self.stacks.len() > 1;
+            let folder = if apart {
+                format!("depth-{depth}")
+            } else {
+                String::new()
+            };
+            Ok(Launch {
+                reach: reach.clone(),
+                plan: Plan {
+                    level: 0,
+                    initramfs: userland.initramfs.clone(),
+                    guests: guests(&cache, &levels[1..], needs)?,
+                },
+                emulated_kernel: (reach.host == Host::Emulator)
+                    .then(|| kernel_image(&cache, &levels[0].kernel))
+                    .transpose()?,
+                levels: levels.clone(),
+                agent: userland.agent.clone(),
+                repeatable: needs.repeatable,
+                timeout: self
+                    .description
+                    .get(|settings| &settings.timeout)
+                    .map(|limit| limit.0),
+                logs: self.args.logs.as_ref().map(|logs| logs.join(folder)),
+                cache: cache.root().into(),
+                progress: self.progress(if apart {
+                    format!("depth {depth}: ")
+                } else {
+                    String::new()
+                }),
+            })
+        };
+        self.stacks.iter().map(prepare).collect()
+    }
+
+    fn choose_host(&self) -> Result<Reach> {
+        let choice = self.description.get(|settings| &settings.host);
+        let (reach, passed_over) = host::choose(choice.unwrap_or_default());
+        let reason = passed_over.map(|kvm| format!(", because {}", kvm.cause));
+        self.progress(String::new()).say(format_args!(
+            "host: {} ({}){}",
+            reach.host,
+            reach.description,
+            reason.unwrap_or_default()
+        ));
+        for levels in &self.stacks {
+            reach
+                .admit(levels.len() - 1)?
+                .into_iter()
+                .for_each(progress::say);
+        }
+        if reach.host == Host::Kvm && self.description.file_levels.contains_key(&0) {
+            progress::say("[level.0] is ignored: L0 is this machine, as it is");
+        }
+        Ok(reach)
+    }
+
+    fn progress(&self, prefix: String) -> Progress {
+        Progress {
+            quiet: self.args.quiet,
+            prefix,
+        }
+    }
+}
+
+fn guests(cache: &Cache, levels: &[Level], needs: &Needs) -> Result<Vec<Guest>> {
+    let switches = needs
+        .variant
+        .as_ref()
+        .map(|variant| variant.switches(levels.len()));
+    let guest = |(hypervisor, level): (usize, &Level)| {
+        Ok(Guest {
+            kernel: kernel_image(cache, &level.kernel)?,
+            boot_args: level.boot_args.clone(),
+            vcpus: level.vcpus,
+            memory_mib: level.memory_mib,
+            entry: level.entry,
+            sve: level.sve,
+            transport: level.transport,
+            scratch_disk: needs.scratch_disk && hypervisor + 1 == levels.len(),
+            switches: switches
+                .as_ref()
+                .map(|switches| switches[hypervisor].clone()),
+        })
+    };
+    levels.iter().enumerate().map(guest).collect()
+}
+
+fn kernel_image(cache: &Cache, kernel: &Kernel) -> Result<PathBuf> {
+    match *kernel {
+        Kernel::Built { release, series } => nestvm_images::kernel(
+            cache,
+            &KernelSpec {
+                release,
+                series,
+                ..Default::default()
+            },
+        ),
+        Kernel::Image(ref path) => users_image(path),
+    }
+}
+
+fn users_image(path: &Path) -> Result<PathBuf> {
+    let open = || {
+        ensure!(path.metadata()?.is_file(), "it is not a file");
+        File::open(path)?;
+        Ok(path.canonicalize()?)
+    };
+    open().with_context(|| {
+        format!(
+            "the kernel {} is neither 7.3, 6.18 nor a readable image",
+            path.display()
+        )
+    })
+}

@@ -1,0 +1,183 @@
+//! A stack that has been started.
+
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use anyhow::{Context, Result, anyhow};
+use crossbeam_channel::{RecvTimeoutError, bounded};
+use nestvm_protocol::{Event, Receiver, Request, Sender, Switches};
+
+use super::Launch;
+use super::console::ConsoleLogs;
+use crate::host::HostProcess;
+use crate::progress::{self, Progress, printable};
+use crate::stop::{self, Stop};
+
+/// How soon a signal or a time-out is noticed.
+const POLL: Duration = Duration::from_millis(50);
+
+/// How long a panicking kernel may go on printing. At L3 a backtrace takes minutes.
+const PANIC_GRACE: Duration = Duration::from_secs(15);
+
+/// Dropping it ends every level.
+pub struct Stack {
+    process: HostProcess,
+    requests: Sender<Request>,
+    events: crossbeam_channel::Receiver<io::Result<Event>>,
+    logs: ConsoleLogs,
+    progress: Progress,
+    depth: usize,
+    started: Instant,
+    timeout: Option<Duration>,
+    panic: Option<(usize, Instant)>,
+    kernels: Vec<String>,
+    switches: Vec<Result<Switches, String>>,
+}
+
+impl Stack {
+    /// Returns once the deepest level is up. It then carries out `requests`.
+    pub fn boot(launch: &Launch, requests: &[Request]) -> Result<Self> {
+        stop::check()?;
+        let depth = launch.plan.guests.len();
+        let logs = ConsoleLogs::create(launch.logs.as_deref(), &launch.cache, depth)?;
+        let (process, link) = HostProcess::start(launch, requests, &logs.path(0))?;
+
+        let (arrived, events) = bounded(16);
+        let mut receiver = Receiver::new(link.try_clone()?);
+        thread::spawn(move || {
+            std::iter::from_fn(|| receiver.receive().transpose())
+                .try_for_each(|event| arrived.send(event).map_err(drop))
+        });
+        let mut stack = Self {
+            process,
+            requests: Sender::new(link),
+            events,
+            logs,
+            progress: launch.progress.clone(),
+            depth,
+            started: Instant::now(),
+            timeout: launch.timeout,
+            panic: None,
+            kernels: Vec::new(),
+            switches: Vec::new(),
+        };
+        while stack.kernels.len() <= depth {
+            if stack.poll()?.is_some() {
+                return Err(stack.out_of_turn());
+            }
+        }
+        Ok(stack)
+    }
+
+    /// Sending blocks while the deepest level is not reading, so do it on another thread.
+    pub fn requests(&self) -> Sender<Request> {
+        self.requests.clone()
+    }
+
+    /// Each level's kernel release, L0 first.
+    pub fn kernels(&self) -> &[String] {
+        &self.kernels
+    }
+
+    /// Whether a hypervisor has the kernel series' switches.
+    pub fn is_switchable(&self, level: usize) -> bool {
+        self.switches[level].is_ok()
+    }
+
+    /// Tells the user of each hypervisor that will not do as `wanted` says.
+    pub fn warn_of_missing_switches(&self, wanted: &Switches) {
+        for (level, switches) in self.switches.iter().enumerate() {
+            let prefix = &self.progress.prefix;
+            match switches {
+                Err(cause) => progress::say(format_args!(
+                    "{prefix}cannot switch the elision at L{level}: {}",
+                    printable(cause)
+                )),
+                Ok(present) => wanted.difference(present).for_each(|name| {
+                    progress::say(format_args!(
+                        "{prefix}L{level}'s kernel has no switch {name}"
+                    ));
+                }),
+            }
+        }
+    }
+
+    /// The next event of the work itself.
+    pub fn next(&mut self) -> Result<Event> {
+        loop {
+            if let Some(event) = self.poll()? {
+                return Ok(event);
+            }
+        }
+    }
+
+    /// Waits briefly for an event of the work itself, and deals with any other.
+    pub fn poll(&mut self) -> Result<Option<Event>> {
+        self.check()?;
+        let event = match self.events.recv_timeout(POLL) {
+            Ok(event) => event.context("L0 sent a broken message")?,
+            Err(RecvTimeoutError::Timeout) => return Ok(None),
+            Err(RecvTimeoutError::Disconnected) => {
+                let cause = self.process.cause_of_death()?;
+                return Err(self.failure(0, &cause));
+            }
+        };
+        match event {
+            Event::Up { level, kernel } if level == self.kernels.len() && level <= self.depth => {
+                let (kernel, seconds) = (printable(&kernel), self.started.elapsed().as_secs_f64());
+                self.progress.say(format_args!(
+                    "L{level} is up after {seconds:.1} s (Linux {kernel})"
+                ));
+                self.kernels.push(kernel);
+            }
+            Event::Switchable { level, switches }
+                if level == self.switches.len() && level < self.depth =>
+            {
+                self.switches.push(switches);
+            }
+            Event::Console { level, bytes } if (1..=self.depth).contains(&level) => {
+                if self.logs.append(level, &bytes)? {
+                    self.panic.get_or_insert((level, Instant::now()));
+                }
+            }
+            Event::Failed { level, cause } if level <= self.depth => {
+                return Err(self.failure(level, &cause));
+            }
+            event => return Ok(Some(event)),
+        }
+        Ok(None)
+    }
+
+    /// Fails once the stack should end: on a signal, a time-out or a panic.
+    pub fn check(&mut self) -> Result<()> {
+        if let Some((level, _)) = self.panic.filter(|(_, seen)| seen.elapsed() > PANIC_GRACE) {
+            return Err(self.failure(level, "its kernel panicked"));
+        }
+        let expired = self.timeout.filter(|limit| self.started.elapsed() > *limit);
+        let Some(stop) = stop::check().err().or(expired.map(Stop::TimedOut)) else {
+            return Ok(());
+        };
+        let (level, state) = match self.kernels.len() {
+            up if up > self.depth => (self.depth, "working"),
+            booting => (booting, "booting"),
+        };
+        let message = format!("{stop} while L{level} was {state}{}", self.keep_logs(level));
+        Err(stop::described(stop, message))
+    }
+
+    /// The error for an event that the protocol does not allow now.
+    pub fn out_of_turn(&mut self) -> anyhow::Error {
+        let level = self.kernels.len().saturating_sub(1);
+        self.failure(level, "it sent a message out of turn")
+    }
+
+    fn failure(&mut self, level: usize, cause: &str) -> anyhow::Error {
+        let cause = printable(&self.logs.last_words(level).unwrap_or(cause.into()));
+        anyhow!("L{level} failed: {cause}{}", self.keep_logs(level))
+    }
+
+    fn keep_logs(&mut self, level: usize) -> String {
+        self.logs.keep();
+        format!("\n  its console log: {}", self.logs.path(level).display())
+    }
+}

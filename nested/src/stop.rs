@@ -1,0 +1,69 @@
+//! Ways to end early, and the exit status of each.
+
+use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use signal_hook::consts::{SIGHUP, SIGINT, SIGPIPE, SIGTERM};
+
+/// The status of nestvm's own failures, which few commands use.
+pub const FAILURE: u8 = 125;
+const TIME_OUT: u8 = 124;
+
+static CAUGHT_SIGNAL: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Stop {
+    #[error("timed out after {} s", .0.as_secs_f64())]
+    TimedOut(Duration),
+    #[error("interrupted")]
+    Interrupted(usize),
+    #[error("standard output was closed")]
+    OutputClosed,
+}
+
+/// From here on, signals that would end the process make `check` fail instead.
+pub fn catch_signals() -> io::Result<()> {
+    [SIGHUP, SIGINT, SIGTERM]
+        .into_iter()
+        .try_for_each(|signal| {
+            let number = signal.cast_unsigned() as usize;
+            signal_hook::flag::register_usize(signal, Arc::clone(&CAUGHT_SIGNAL), number).map(drop)
+        })
+}
+
+/// Acts as Ctrl-C would.
+pub fn interrupt() {
+    CAUGHT_SIGNAL.store(SIGINT as usize, Ordering::SeqCst);
+}
+
+pub fn check() -> Result<(), Stop> {
+    match CAUGHT_SIGNAL.load(Ordering::SeqCst) {
+        0 => Ok(()),
+        signal => Err(Stop::Interrupted(signal)),
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+struct Described {
+    stop: Stop,
+    message: String,
+}
+
+/// An error that prints as `message` and exits as `stop` does.
+pub fn described(stop: Stop, message: String) -> anyhow::Error {
+    Described { stop, message }.into()
+}
+
+pub fn exit_status(error: &anyhow::Error) -> u8 {
+    let as_a_shell_would = |signal| u8::try_from(128 + signal).unwrap_or(FAILURE);
+    let described = error.downcast_ref().map(|error: &Described| &error.stop);
+    match described.or(error.downcast_ref()) {
+        Some(Stop::TimedOut(_)) => TIME_OUT,
+        Some(Stop::Interrupted(signal)) => as_a_shell_would(*signal),
+        Some(Stop::OutputClosed) => as_a_shell_would(SIGPIPE as usize),
+        None => FAILURE,
+    }
+}
