@@ -10,13 +10,14 @@ const HEADER_LEN: usize = 24;
 const DESCRIPTOR_LEN: usize = 16;
 const TYPE_MASK: u8 = 0xf;
 const CUMULATIVE: u8 = 0;
+const INSTANT: u8 = 1;
 
 /// One vCPU's statistics.
 pub struct StatsFile {
     file: File,
     data_offset: u64,
     data_len: usize,
-    /// The cumulative statistics, with the words of the data that each occupies.
+    /// The counters and their labels, with the words of the data that each occupies.
     counters: Vec<(String, Range<usize>)>,
 }
 
@@ -38,7 +39,12 @@ impl StatsFile {
         file.read_exact_at(&mut descriptors, descriptors_at as u64)?;
         let counters: Vec<_> = descriptors
             .chunks(DESCRIPTOR_LEN + name_len)
-            .filter(|descriptor| descriptor[0] & TYPE_MASK == CUMULATIVE)
+            .filter(|descriptor| {
+                // The ids that label a table of counters are an array of instant values.
+                let is_array = number(&descriptor[6..8]) > 1;
+                let kind = descriptor[0] & TYPE_MASK;
+                kind == CUMULATIVE || (kind == INSTANT && is_array)
+            })
             .map(|descriptor| {
                 let (words, first) = (number(&descriptor[6..8]), number(&descriptor[8..12]) / 8);
                 let name = String::from_utf8_lossy(&descriptor[DESCRIPTOR_LEN..]);
@@ -57,7 +63,7 @@ impl StatsFile {
         })
     }
 
-    /// Every cumulative statistic by name, from a single read.
+    /// Every counter and table of labels by name, from a single read.
     pub fn read(&self) -> io::Result<Vec<(&str, Vec<u64>)>> {
         let mut data = vec![0; self.data_len];
         self.file.read_exact_at(&mut data, self.data_offset)?;
