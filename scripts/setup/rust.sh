@@ -5,16 +5,12 @@
 minimum_rust=1.94.0
 guest_target=aarch64-unknown-linux-gnu
 
-# rust_is_recent RUSTC
-rust_is_recent() {
-    local version
-    read -r _ version _ < <("$1" --version 2>/dev/null) && at_least "$minimum_rust" "$version"
-}
-
 # rust_is_complete PREFIX
 rust_is_complete() {
+    local version
     [[ -x $1/bin/cargo && -x $1/bin/cargo-clippy && -x $1/bin/cargo-fmt ]] &&
-        [[ -d $1/lib/rustlib/$guest_target/lib ]] && rust_is_recent "$1/bin/rustc"
+        [[ -d $1/lib/rustlib/$guest_target/lib ]] &&
+        read -r _ version _ < <("$1/bin/rustc" --version) && at_least "$minimum_rust" "$version"
 }
 
 rust_from_path() {
@@ -23,15 +19,10 @@ rust_from_path() {
 
 rust_from_rustup() {
     have rustup || return
-    if rust_is_recent rustc; then
-        say "adding $guest_target, clippy and rustfmt to the active toolchain with rustup"
-        rustup target add "$guest_target" && rustup component add clippy rustfmt && rust_from_path
-    else
-        say "installing Rust $minimum_rust with rustup"
-        rustup toolchain install "$minimum_rust" --no-self-update --profile minimal \
-            --target "$guest_target" --component clippy,rustfmt &&
-            toolchain=$(rustup run "$minimum_rust" rustc --print sysroot)
-    fi
+    say "installing Rust $minimum_rust with rustup"
+    rustup toolchain install "$minimum_rust" --no-self-update --profile minimal \
+        --target "$guest_target" --component clippy,rustfmt &&
+        toolchain=$(rustup run "$minimum_rust" rustc --print sysroot)
 }
 
 rust_from_micromamba() {
@@ -84,7 +75,8 @@ install_rust() {
     local origin toolchain
     # Another run may have finished while this one waited for the lock.
     rust_is_complete "$1/rust" && return
-    for origin in path rustup micromamba debian; do
+    # The exact version comes first: lints and guest programs are then the same on every machine.
+    for origin in rustup micromamba path debian; do
         rm -rf "$1/rust-$origin"
         if "rust_from_$origin" "$1/rust-$origin" && rust_is_complete "$toolchain"; then
             ln -sfT "$toolchain" "$1/rust"
