@@ -93,7 +93,7 @@ pub fn assemble(
         slots.plug(|watcher| Vsock::new(listener, guest_cid, watcher))?;
     }
     if inventory.transport == Transport::Pci {
-        slots.pci.attach(&mut slots.bus);
+        slots.pci.attach(&mut slots.bus)?;
     }
     Ok(slots.bus)
 }

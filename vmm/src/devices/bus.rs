@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
+use super::mirror::Mirror;
 use crate::events::lock;
 use crate::layout::Region;
 
@@ -32,6 +33,8 @@ impl<R: Registers> SharedRegisters for Mutex<R> {
 #[derive(Default)]
 pub struct Bus {
     devices: Vec<(Region, Arc<dyn SharedRegisters>)>,
+    /// Parts of the above that can be mapped into the guest, read-only.
+    pub mirrors: Vec<Arc<Mirror>>,
 }
 
 impl Bus {

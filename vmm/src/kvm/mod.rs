@@ -8,11 +8,12 @@ mod vcpu;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use kvm_bindings::kvm_userspace_memory_region;
+use kvm_bindings::{KVM_MEM_READONLY, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
 
 use crate::boot::{cmdline, fdt::Platform};
 use crate::config::VmConfig;
+use crate::devices::bus::Bus;
 use crate::events::EventLoop;
 use crate::machine::{self, Inventory, Transport};
 use crate::memory::Ram;
@@ -55,6 +56,22 @@ impl Vm {
         let ram = Arc::new(ram);
         Ok(Self { fd, ram })
     }
+
+    fn map_mirrors(&self, bus: &Bus) -> Result<()> {
+        for (slot, mirror) in (1..).zip(&bus.mirrors) {
+            let slot = kvm_userspace_memory_region {
+                slot,
+                flags: KVM_MEM_READONLY,
+                guest_phys_addr: mirror.region().base,
+                memory_size: mirror.region().size,
+                userspace_addr: mirror.host_address() as u64,
+            };
+            // SAFETY: the mapping has that size, and no vCPU runs without the bus that owns it.
+            unsafe { self.fd.set_user_memory_region(slot) }
+                .context("cannot map device registers")?;
+        }
+        Ok(())
+    }
 }
 
 /// Boots a VM, and returns when its guest powers off or reboots.
@@ -95,6 +112,7 @@ pub fn run(config: &VmConfig, transport: Transport, cmdline: &str, host: Resourc
         &mut events,
     )
     .context("cannot create the devices")?;
+    vm.map_mirrors(&bus)?;
 
     let threads = VcpuThreads::spawn(vcpus, bus, &mut events)?;
     let outcome = threads.wait(&events);

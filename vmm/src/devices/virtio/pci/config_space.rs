@@ -6,7 +6,7 @@
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
 use super::{bar, msix};
-use crate::devices::{copy_from, from_le};
+use crate::devices::from_le;
 
 const LEN: usize = 256;
 
@@ -91,8 +91,8 @@ impl ConfigSpace {
         crate::devices::halves(from_le(&self.bytes[at..at + 4])).0
     }
 
-    pub fn read(&self, offset: usize, data: &mut [u8]) {
-        copy_from(&self.bytes, offset, data);
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
     }
 
     pub fn write(&mut self, offset: usize, data: &[u8]) {

@@ -65,17 +65,13 @@ impl PciFunction {
         }
     }
 
-    pub(super) fn read_config(&self, offset: usize, data: &mut [u8]) {
-        self.config.read(offset, data);
+    pub(super) fn config(&self) -> &ConfigSpace {
+        &self.config
     }
 
     pub(super) fn write_config(&mut self, offset: usize, data: &[u8]) {
         self.config.write(offset, data);
         self.raise(Signals::default());
-    }
-
-    pub(super) fn decoded_bar(&self) -> Option<u64> {
-        self.config.decoded_bar()
     }
 
     /// Sends these interrupts, and any earlier ones that are no longer masked.

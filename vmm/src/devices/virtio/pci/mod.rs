@@ -4,10 +4,12 @@ mod config_space;
 mod function;
 mod msix;
 
+use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use crate::devices::bus::{Bus, SharedRegisters};
+use crate::devices::mirror::Mirror;
 use crate::events::lock;
 use crate::layout::{PCI_BARS, PCI_ECAM, Region};
 pub use function::PciFunction;
@@ -26,6 +28,8 @@ mod bar {
     pub const SIZE: u32 = 0x1_0000;
 }
 
+/// The configuration space of one slot, of which only function 0 exists.
+const SLOT_LEN: usize = 8 << 12;
 /// A BAR address that matches no access.
 const NOT_DECODED: u64 = u64::MAX;
 
@@ -48,36 +52,45 @@ impl PciBus {
         self.slots.push(Slot { function, bar });
     }
 
-    pub fn attach(self, bus: &mut Bus) {
-        let this = Arc::new(self);
-        bus.insert(PCI_BARS, Arc::new(BarWindow(this.clone())));
-        bus.insert(PCI_ECAM, Arc::new(Ecam(this)));
+    pub fn attach(self, bus: &mut Bus) -> io::Result<()> {
+        let mirror = Arc::new(Mirror::new(
+            PCI_ECAM.base,
+            self.slots.len() * SLOT_LEN,
+            0xff,
+        )?);
+        for (index, slot) in self.slots.iter().enumerate() {
+            mirror.update(index * SLOT_LEN, lock(&slot.function).config().bytes());
+        }
+        let pci = Arc::new(self);
+        bus.mirrors.push(mirror.clone());
+        bus.insert(PCI_BARS, Arc::new(BarWindow(pci.clone())));
+        bus.insert(PCI_ECAM, Arc::new(Ecam { pci, mirror }));
+        Ok(())
     }
 }
 
-struct Ecam(Arc<PciBus>);
-
-impl Ecam {
-    fn decode(&self, offset: usize) -> Option<(&Slot, usize)> {
-        let (device, function, register) = (offset >> 15, offset >> 12 & 7, offset & 0xfff);
-        let slot = self.0.slots.get(device).filter(|_| function == 0)?;
-        Some((slot, register))
-    }
+/// Linux reads a function's configuration some 200 times as it boots, so the occupied slots are
+/// mirrored. The empty ones are read once each, and an exit is no dearer than faulting in a page.
+struct Ecam {
+    pci: Arc<PciBus>,
+    mirror: Arc<Mirror>,
 }
 
 impl SharedRegisters for Ecam {
     fn read(&self, offset: usize, data: &mut [u8]) {
-        match self.decode(offset) {
-            Some((slot, register)) => lock(&slot.function).read_config(register, data),
-            None => data.fill(0xff),
+        if !self.mirror.read(offset, data) {
+            data.fill(0xff);
         }
     }
 
     fn write(&self, offset: usize, data: &[u8]) {
-        if let Some((slot, register)) = self.decode(offset) {
+        let register = offset % SLOT_LEN;
+        if let Some(slot) = self.pci.slots.get(offset / SLOT_LEN) {
             let mut function = lock(&slot.function);
             function.write_config(register, data);
-            let bar = function.decoded_bar().unwrap_or(NOT_DECODED);
+            self.mirror
+                .update(offset - register, function.config().bytes());
+            let bar = function.config().decoded_bar().unwrap_or(NOT_DECODED);
             slot.bar.store(bar, Ordering::Release);
         }
     }
