@@ -5,7 +5,7 @@ pub mod host;
 mod threads;
 mod vcpu;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
 use kvm_bindings::{KVM_MEM_READONLY, kvm_userspace_memory_region};
@@ -13,7 +13,7 @@ use kvm_ioctls::VmFd;
 
 use crate::boot::{cmdline, fdt::Platform};
 use crate::config::VmConfig;
-use crate::devices::bus::Bus;
+use crate::devices::mirror::Mirror;
 use crate::events::EventLoop;
 use crate::machine::{self, Inventory, Transport};
 use crate::memory::Ram;
@@ -23,10 +23,12 @@ use gic::Gic;
 use threads::VcpuThreads;
 use vcpu::Vcpu;
 
-/// A VM, with the RAM that KVM has been given and that must outlive it.
+/// A VM, with the memory that KVM has been given. That is dropped last, also because unmapping any
+/// of it from a live EL2 guest makes KVM walk all of every shadow stage-2 table.
 struct Vm {
     fd: VmFd,
     ram: Arc<Ram>,
+    mirrors: OnceLock<Vec<Arc<Mirror>>>,
 }
 
 impl Vm {
@@ -54,11 +56,15 @@ impl Vm {
         // SAFETY: the mapping has that size, and every vCPU thread holds the `Vm` that owns it.
         unsafe { fd.set_user_memory_region(slot) }.context("KVM refuses the guest's RAM")?;
         let ram = Arc::new(ram);
-        Ok(Self { fd, ram })
+        Ok(Self {
+            fd,
+            ram,
+            mirrors: OnceLock::new(),
+        })
     }
 
-    fn map_mirrors(&self, bus: &Bus) -> Result<()> {
-        for (slot, mirror) in (1..).zip(&bus.mirrors) {
+    fn map_mirrors(&self, mirrors: &[Arc<Mirror>]) -> Result<()> {
+        for (slot, mirror) in (1..).zip(self.mirrors.get_or_init(|| mirrors.to_vec())) {
             let slot = kvm_userspace_memory_region {
                 slot,
                 flags: KVM_MEM_READONLY,
@@ -66,7 +72,7 @@ impl Vm {
                 memory_size: mirror.region().size,
                 userspace_addr: mirror.host_address() as u64,
             };
-            // SAFETY: the mapping has that size, and no vCPU runs without the bus that owns it.
+            // SAFETY: the mapping has that size, and `self` keeps it.
             unsafe { self.fd.set_user_memory_region(slot) }
                 .context("cannot map device registers")?;
         }
@@ -112,7 +118,7 @@ pub fn run(config: &VmConfig, transport: Transport, cmdline: &str, host: Resourc
         &mut events,
     )
     .context("cannot create the devices")?;
-    vm.map_mirrors(&bus)?;
+    vm.map_mirrors(&bus.mirrors)?;
 
     let threads = VcpuThreads::spawn(vcpus, bus, &mut events)?;
     let outcome = threads.wait(&events);
