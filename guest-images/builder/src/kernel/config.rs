@@ -5,6 +5,7 @@ use anyhow::{Result, ensure};
 /// A configuration fragment.
 pub(super) struct Config {
     lines: Vec<String>,
+    excused: Vec<String>,
 }
 
 impl Config {
@@ -15,13 +16,15 @@ impl Config {
             .filter(|line| line.starts_with("CONFIG_") || line.starts_with("# CONFIG_"))
             .map(str::to_owned)
             .collect();
-        Self { lines }
+        Self {
+            lines,
+            excused: Vec::new(),
+        }
     }
 
-    /// Stops asking for an option, named without `CONFIG_`.
+    /// Allows an option, named without `CONFIG_`, not to survive.
     pub(super) fn excuse(&mut self, option: &str) {
-        let assignment = format!("CONFIG_{option}=");
-        self.lines.retain(|line| !line.starts_with(&assignment));
+        self.excused.push(format!("CONFIG_{option}="));
     }
 
     pub(super) fn fragment(&self) -> String {
@@ -35,6 +38,7 @@ impl Config {
             .iter()
             .map(String::as_str)
             .filter(|wanted| !wanted.starts_with('#'))
+            .filter(|wanted| !self.excused.iter().any(|name| wanted.starts_with(name)))
             .filter(|wanted| !dot_config.lines().any(|line| line == *wanted))
             .collect();
         ensure!(

@@ -50,12 +50,14 @@ impl Default for KernelSpec {
 /// configuration lies beside it, as `config`.
 pub fn kernel(cache: &Cache, spec: &KernelSpec) -> Result<PathBuf> {
     let mut config = Config::new(include_str!("../../../kernel.config"));
-    let mut patches = patch::series(spec.release);
-    if !spec.series {
-        for option in patches.iter().flat_map(Patch::new_options) {
+    let mut patches = Vec::new();
+    if spec.series {
+        patches = patch::series(spec.release);
+    } else {
+        let every_series = Release::ALL.iter().copied().flat_map(patch::series);
+        for option in every_series.flat_map(|patch| patch.new_options()) {
             config.excuse(&option);
         }
-        patches.clear();
     }
     for path in &spec.patches {
         patches.push(Patch::read(path)?);

@@ -14,6 +14,7 @@ use crate::release::Pin;
 use crate::{digest, tool};
 
 /// "Compiles" by copying, and logs it. The file `kill-NAME` kills make halfway through that object.
+/// The sleeps outlast a tick of the file system's clock, as a real compiler does.
 const MAKEFILE: &str = "\
 .NOTPARALLEL:
 .PHONY: FORCE Image tinyconfig olddefconfig
@@ -28,7 +29,7 @@ olddefconfig:
 %.o: %.c $$(if $$(wildcard .$$@.cmd),,FORCE)
 \t@if [ -e kill-$* ]; then rm kill-$*; sleep 0.05; echo torn > $@; kill -9 $$PPID; exit; fi; \\
 \t if grep error $<; then exit 1; fi; \\
-\t cp $< $@; echo $< >> log; echo 'savedcmd := cp' > .$@.cmd
+\t cp $< $@; sleep 0.02; echo $< >> log; echo 'savedcmd := cp' > .$@.cmd
 ";
 
 struct Fixture {
