@@ -75,7 +75,8 @@ pub fn command(machine: &Machine) -> Command {
             "-machine",
             &format!("virt,virtualization=on,gic-version=3{board}"),
         ])
-        .args(["-cpu", &format!("max,pauth-impdef=on,{sve}")])
+        // With 52-bit addresses, KVM takes seconds to tear down a nested guest's page tables.
+        .args(["-cpu", &format!("max,pauth-impdef=on,lpa2=off,{sve}")])
         .args(["-smp", &vcpus.to_string(), "-m", &memory_mib.to_string()])
         .args(clock)
         .arg("-serial")
