@@ -1,0 +1,88 @@
+//! What an operation costs on real stacks, in time and in L0 traps.
+#![allow(missing_docs)]
+
+mod l0_traps;
+
+use std::cell::RefCell;
+use std::time::Duration;
+
+use criterion::measurement::Measurement;
+use criterion::{BenchmarkId, Criterion, SamplingMode};
+use nestvm::{Bench, Cost};
+
+use l0_traps::L0Traps;
+
+const WORKLOADS: [&str; 2] = ["mmio", "blk-read"];
+const VARIANTS: [&str; 2] = ["off", "fp"];
+
+/// A stack that boots only if a benchmark that passes the filter needs it.
+struct LazyStack {
+    depth: usize,
+    bench: RefCell<Option<Bench>>,
+}
+
+impl LazyStack {
+    /// Criterion asks for as little as one operation, which the marks around it would drown. So
+    /// every sample is the mean of at least a fifth of the usual window.
+    fn sample(&self, workload: &str, variant: &str, iterations: u64) -> anyhow::Result<Cost> {
+        let mut slot = self.bench.borrow_mut();
+        let bench = match &mut *slot {
+            Some(bench) => bench,
+            empty => empty.insert(Bench::boot(self.depth)?),
+        };
+        bench.measure(workload, variant, iterations.max(bench.default_ops() / 5))
+    }
+}
+
+fn measure<M: Measurement + 'static>(
+    criterion: Criterion<M>,
+    quantity: &str,
+    stack: &LazyStack,
+    total: impl Fn(Cost, f64) -> M::Value,
+) {
+    // The warm-up and the sample size are the least that criterion allows: a stack warms itself
+    // up, and one sample at L3 takes seconds.
+    let mut criterion = criterion
+        .without_plots()
+        .sample_size(10)
+        .warm_up_time(Duration::from_nanos(1))
+        .configure_from_args();
+    for workload in WORKLOADS {
+        let mut group = criterion.benchmark_group(format!("{quantity}/{workload}"));
+        group.sampling_mode(SamplingMode::Flat);
+        for variant in VARIANTS {
+            let id = BenchmarkId::new(format!("L{}", stack.depth), variant);
+            group.bench_function(id, |bencher| {
+                bencher.iter_custom(|iterations| {
+                    match stack.sample(workload, variant, iterations) {
+                        Ok(cost) => total(cost, iterations as f64),
+                        Err(error) => panic!("{error:#}"),
+                    }
+                });
+            });
+        }
+        group.finish();
+    }
+}
+
+fn main() {
+    // The name keeps criterion from ever comparing a virtual figure with a real one.
+    let time = if Bench::is_emulated() {
+        "virtual-time"
+    } else {
+        "wall-time"
+    };
+    for depth in 1..=3 {
+        let stack = LazyStack {
+            depth,
+            bench: RefCell::default(),
+        };
+        measure(Criterion::default(), time, &stack, |cost, ops| {
+            cost.time.mul_f64(ops)
+        });
+        let in_traps = Criterion::default().with_measurement(L0Traps);
+        measure(in_traps, "l0-traps", &stack, |cost, ops| {
+            cost.l0_traps * ops
+        });
+    }
+}
