@@ -1,0 +1,111 @@
+//! However a stack ends, nestvm names the level, keeps its log and leaves nothing behind.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Child, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::harness::{Invocation, assert_mentions, emulated, image, nestvm};
+
+/// The log that an error message names. Removes it, since it is in the cache.
+fn take_log(error: &str) -> String {
+    let path = Path::new(error.split("console log: ").nth(1).expect(error).trim());
+    let log = String::from_utf8_lossy(&fs::read(path).unwrap()).into_owned();
+    fs::remove_dir_all(path.parent().unwrap()).unwrap();
+    log
+}
+
+/// nestvm, once L1's command is running, and the emulator under it.
+fn busy_stack(temporary: &Path) -> (Child, Pid) {
+    let mut nestvm = emulated("run --depth 1")
+        .script("echo last words >/dev/console; sleep 1; echo ready; sleep 9999")
+        .env("TMPDIR", temporary)
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    BufReader::new(nestvm.stdout.as_mut().unwrap())
+        .skip_until(b'\n')
+        .unwrap();
+    let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", nestvm.id())).unwrap();
+    (
+        nestvm,
+        Pid::from_raw(children.trim().parse().unwrap()).unwrap(),
+    )
+}
+
+fn ending(nestvm: Child, status: i32) -> String {
+    let output = nestvm.wait_with_output().unwrap();
+    let error = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(status), "{error}");
+    error
+}
+
+#[test]
+fn a_panic_names_its_level() {
+    for depth in [0, 2] {
+        let error = emulated(&format!("run --depth {depth}"))
+            .script("echo 1 >/proc/sys/vm/panic_on_oom; tail /dev/zero")
+            .error(125);
+        assert_mentions(
+            &error,
+            &[&format!("L{depth} failed: Kernel panic"), "panic_on_oom"],
+        );
+        assert_mentions(&take_log(&error), &["Kernel panic"]);
+    }
+}
+
+#[test]
+fn a_level_that_cannot_start_is_named_with_its_vmms_reason() {
+    let here = tempfile::tempdir().unwrap();
+    fs::write(here.path().join("notes.txt"), "not a kernel\n".repeat(100)).unwrap();
+    fs::write(
+        here.path().join("stack.toml"),
+        "[level.2]\nkernel = 'notes.txt'",
+    )
+    .unwrap();
+    let error = emulated("run --stack stack.toml")
+        .script("true")
+        .current_dir(&here)
+        .error(125);
+    assert_mentions(&error, &["L1 is up", "L2 failed", "Image"]);
+    take_log(&error);
+}
+
+#[test]
+fn a_time_out_exits_124_even_if_nobody_reads_the_output() {
+    image("kernel");
+    let mut nestvm = nestvm("run --host emulator --depth 0 --timeout 15 -- yes")
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let _unread = nestvm.stdout.take();
+    let error = ending(nestvm, 124);
+    assert_mentions(&error, &["timed out after 15 s while L0"]);
+    take_log(&error);
+}
+
+#[test]
+fn ctrl_c_ends_the_stack_and_keeps_the_log() {
+    let temporary = tempfile::tempdir().unwrap();
+    let (nestvm, emulator) = busy_stack(temporary.path());
+    kill_process(Pid::from_child(&nestvm), Signal::INT).unwrap();
+    let error = ending(nestvm, 130);
+    assert_mentions(&error, &["interrupted while L1 was working"]);
+    assert_mentions(&take_log(&error), &["last words"]);
+    assert!(rustix::process::test_kill_process(emulator).is_err());
+    assert_eq!(fs::read_dir(&temporary).unwrap().count(), 0);
+}
+
+#[test]
+fn the_death_of_the_emulator_is_reported() {
+    let temporary = tempfile::tempdir().unwrap();
+    let (nestvm, emulator) = busy_stack(temporary.path());
+    kill_process(emulator, Signal::KILL).unwrap();
+    let error = ending(nestvm, 125);
+    assert_mentions(&error, &["L0 failed: the emulator ended", "SIGKILL"]);
+    take_log(&error);
+}

@@ -1,0 +1,115 @@
+//! Runs `nestvm` as a user would.
+
+use std::io::{Seek, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+
+use serde_json::Value;
+
+/// Only ends a hung test. It starts after the images are built.
+const HANG_SECONDS: &str = "1200";
+
+/// `nestvm` with the arguments in `words`, which are split at spaces.
+pub fn nestvm(words: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_nestvm"));
+    command.args(words.split_whitespace()).stdin(Stdio::null());
+    command
+}
+
+/// A command that boots a stack in the emulator, even on a machine that has nested KVM.
+pub fn emulated(words: &str) -> Command {
+    let mut command = nestvm(words);
+    command.args(["--host", "emulator", "--timeout", HANG_SECONDS]);
+    command
+}
+
+pub trait Invocation {
+    /// Has the deepest level run `script`, which stops at its first failure.
+    fn script(&mut self, script: &str) -> &mut Self;
+    fn input(&mut self, bytes: &[u8]) -> &mut Self;
+    fn copy(&mut self, host: impl AsRef<Path>, guest: &str) -> &mut Self;
+    fn expect_status(&mut self, status: i32) -> Output;
+
+    /// Standard output, after success.
+    fn text(&mut self) -> String {
+        String::from_utf8(self.expect_status(0).stdout).unwrap()
+    }
+
+    fn json(&mut self) -> Value {
+        serde_json::from_str(&self.text()).unwrap()
+    }
+
+    /// Standard error, after a failure.
+    fn error(&mut self, status: i32) -> String {
+        String::from_utf8(self.expect_status(status).stderr).unwrap()
+    }
+}
+
+impl Invocation for Command {
+    fn script(&mut self, script: &str) -> &mut Self {
+        self.args(["--", "sh", "-ec", script])
+    }
+
+    fn input(&mut self, bytes: &[u8]) -> &mut Self {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(bytes).unwrap();
+        file.rewind().unwrap();
+        self.stdin(file)
+    }
+
+    fn copy(&mut self, host: impl AsRef<Path>, guest: &str) -> &mut Self {
+        self.arg(format!("--copy={}:{guest}", host.as_ref().display()))
+    }
+
+    #[track_caller]
+    fn expect_status(&mut self, status: i32) -> Output {
+        let output = self.output().unwrap();
+        let start_of_stdout = &output.stdout[..output.stdout.len().min(8000)];
+        assert_eq!(
+            output.status.code(),
+            Some(status),
+            "{self:?}\n{}\n{}",
+            String::from_utf8_lossy(start_of_stdout),
+            String::from_utf8_lossy(&output.stderr)
+        );
+        output
+    }
+}
+
+/// The path of `kernel`, `initramfs` or `vmm`.
+pub fn image(name: &str) -> PathBuf {
+    nestvm("images path --json").json()[name]
+        .as_str()
+        .unwrap()
+        .into()
+}
+
+/// Builds a program of this workspace for arm64.
+pub fn arm64_build(package: &str) -> PathBuf {
+    let messages = Command::new(env!("CARGO"))
+        .args(["build", "--locked", "--target=aarch64-unknown-linux-gnu"])
+        .args(["--message-format=json", "--package", package])
+        .text();
+    let executable = |line| {
+        Some(
+            serde_json::from_str::<Value>(line).ok()?["executable"]
+                .as_str()?
+                .into(),
+        )
+    };
+    messages.lines().rev().find_map(executable).unwrap()
+}
+
+/// Bytes with no period and no excluded value.
+pub fn noise(length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(7).fill(&mut bytes);
+    bytes
+}
+
+#[track_caller]
+pub fn assert_mentions(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "no {part:?} in:\n{text}");
+    }
+}

@@ -1,0 +1,9 @@
+//! Black-box tests of the shipped programs, on real stacks in the emulator.
+
+mod failures;
+mod hardware_path;
+mod harness;
+mod machine;
+mod measure;
+mod run;
+mod usage;
