@@ -14,6 +14,11 @@ pub struct Variant {
 }
 
 impl Variant {
+    /// Every variant that has a name.
+    pub fn all() -> Vec<Self> {
+        NAMED.iter().flat_map(|(name, _)| name.parse()).collect()
+    }
+
     /// What each hypervisor of a stack switches on, L0 first.
     pub fn switches(&self, depth: usize) -> Vec<Switches> {
         vec![self.switches.clone(); depth]

@@ -19,16 +19,7 @@ pub fn serve(guest: &Guest, guest_plan: &Plan, uplink: Uplink, directory: &Path)
     let mut up = Receiver::new(link);
 
     if let Some(first) = up.receive()? {
-        let board = Switchboard::of_vm(vm.pid());
-        let switches = board
-            .as_ref()
-            .map(Switchboard::names)
-            .map_err(ToString::to_string);
-        events.send(&Event::Switchable { level, switches })?;
-        let board = board.unwrap_or_default();
-        if let Some(switches) = &guest.switches {
-            board.set(switches)?;
-        }
+        let board = announce(&vm, guest, level, &events)?;
         events.send(&first)?;
 
         thread::spawn({
@@ -48,6 +39,26 @@ pub fn serve(guest: &Guest, guest_plan: &Plan, uplink: Uplink, directory: &Path)
     let cause = vm.wait()?;
     let level = guest_plan.level;
     Ok(events.send(&Event::Failed { level, cause })?)
+}
+
+/// Says which switches this level has for a guest that has come up, and sets them.
+pub fn announce(
+    vm: &Vm,
+    guest: &Guest,
+    level: usize,
+    events: &Sender<Event>,
+) -> Result<Switchboard> {
+    let board = Switchboard::of_vm(vm.pid());
+    let switches = board
+        .as_ref()
+        .map(Switchboard::names)
+        .map_err(ToString::to_string);
+    events.send(&Event::Switchable { level, switches })?;
+    let board = board.unwrap_or_default();
+    if let Some(switches) = &guest.switches {
+        board.set(switches)?;
+    }
+    Ok(board)
 }
 
 fn relay_down(mut requests: Receiver<Request>, down: &Sender<Request>) {

@@ -2,6 +2,7 @@
 //!
 //! It starts the next level of its plan and relays messages, or does the work if there is none.
 
+mod check;
 mod command;
 mod hypervisor;
 mod init;
@@ -25,6 +26,7 @@ fn main() -> ExitCode {
     let args: Vec<_> = std::env::args_os().skip(1).collect();
     let outcome = match args.as_slice() {
         _ if std::process::id() == 1 => init::run(&args),
+        [role] if role == "checker" => check::checker::main(),
         [role] if role == "guest" => serve(Uplink::vsock, &std::env::temp_dir()),
         [role] if role == "emulated-host" => serve(Uplink::serial_port, &std::env::temp_dir()),
         [role, directory] if role == "host" => serve(Uplink::stdio, &PathBuf::from(directory)),
@@ -61,6 +63,9 @@ fn serve(connect: fn() -> Result<Uplink>, directory: &Path) -> Result<()> {
 }
 
 fn carry_out(plan: &Plan, uplink: Uplink, directory: &Path) -> Result<()> {
+    if let Some(check) = &plan.check {
+        return check::serve(plan, check, uplink, directory);
+    }
     match plan.next() {
         Some((guest, guest_plan)) => hypervisor::serve(guest, &guest_plan, uplink, directory),
         None => leaf::serve(uplink),

@@ -16,6 +16,16 @@ pub fn use_longest() -> Option<u16> {
     request_length(LONGEST_POSSIBLE_BYTES)
 }
 
+/// Gives this thread vectors of exactly this length, if the level has it.
+pub fn use_length(bits: u16) -> bool {
+    request_length((bits / 8).into()) == Some(bits)
+}
+
+/// Half of a length, as far as SVE allows.
+pub fn half(bits: u16) -> u16 {
+    (bits / 2).max(128)
+}
+
 fn request_length(request: libc::c_ulong) -> Option<u16> {
     // SAFETY: the call takes no pointer, and compiled code keeps no SVE state across a call.
     let granted = unsafe { libc::prctl(PR_SVE_SET_VL, request, 0, 0, 0) };

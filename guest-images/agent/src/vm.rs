@@ -132,6 +132,7 @@ fn configure(guest: &Guest, host: &HostCapabilities) -> VmConfig {
     let sve_vl = match guest.sve {
         SveLength::Off => None,
         SveLength::Longest => sve::longest().filter(|_| host.sve),
+        SveLength::Half => sve::longest().filter(|_| host.sve).map(sve::half),
         SveLength::Bits(bits) => Some(bits),
     };
     VmConfig {
@@ -178,7 +179,11 @@ fn spawn_vmm(guest: &Guest, directory: &Path) -> io::Result<Child> {
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .stderr(File::create(directory.join(VMM_ERRORS))?);
+    end_with_this_thread(&mut command);
+    command.spawn()
+}
+
+pub fn end_with_this_thread(command: &mut Command) {
     // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
-    command.spawn()
 }

@@ -6,6 +6,7 @@
 #![allow(missing_docs)]
 
 pub mod archive;
+pub mod check;
 mod initrd;
 mod link;
 mod message;

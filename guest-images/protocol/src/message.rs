@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::check::CheckEvent;
 use crate::{Plan, Switches, TrapCounters};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -19,7 +20,7 @@ pub enum Request {
     Resize(WindowSize),
     /// Answered by one `Event::Measured` per job.
     Measure(Vec<Job>),
-    /// Every hypervisor has acted on an `Event::Rendezvous`.
+    /// Every hypervisor has acted on an `Event::Rendezvous`, or a `CheckEvent::Ready`.
     Resume,
 }
 
@@ -55,6 +56,7 @@ pub enum Event {
     /// Every hypervisor acts on this on its way up, and L0 answers `Request::Resume`.
     Rendezvous(Rendezvous),
     Measured(Measurement),
+    Check(CheckEvent),
 }
 
 /// A piece of a byte stream. An empty one ends the stream.

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::check::FpCheck;
+
 /// The optimisations that one hypervisor has on, by their names in the kernel.
 pub type Switches = BTreeSet<String>;
 
@@ -16,6 +18,8 @@ pub struct Plan {
     pub initramfs: PathBuf,
     /// The remaining levels, nearest first. Empty where the work runs.
     pub guests: Vec<Guest>,
+    /// If set, every level takes part in this instead of relaying requests.
+    pub check: Option<FpCheck>,
 }
 
 impl Plan {
@@ -26,6 +30,7 @@ impl Plan {
             level: self.level + 1,
             initramfs: self.initramfs.clone(),
             guests: rest.to_vec(),
+            check: self.check.clone(),
         };
         Some((guest, plan))
     }
@@ -61,6 +66,8 @@ pub enum SveLength {
     Off,
     /// The longest that the level above has, or off if it has no SVE.
     Longest,
+    /// Half of `Longest`, but no less than 128 bits.
+    Half,
     Bits(u16),
 }
 

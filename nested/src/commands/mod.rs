@@ -1,5 +1,6 @@
 //! The command line.
 
+mod check;
 mod doctor;
 mod images;
 mod measure;
@@ -28,6 +29,9 @@ enum Command {
     Run(run::Args),
     /// Measure what a workload costs at each level
     Measure(measure::Args),
+    /// Prove that a stack keeps the state of every level intact
+    #[command(subcommand)]
+    Check(check::Command),
 }
 
 /// Runs the `nestvm` command on this process's arguments.
@@ -44,6 +48,7 @@ pub fn main() -> ExitCode {
         Command::Images(command) => images::execute(command).map(|()| 0),
         Command::Run(args) => run::execute(args),
         Command::Measure(args) => measure::execute(&args).map(|()| 0),
+        Command::Check(command) => check::execute(command),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {
         if !matches!(error.downcast_ref(), Some(Stop::OutputClosed)) {

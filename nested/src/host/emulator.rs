@@ -36,7 +36,7 @@ pub fn command(machine: &Machine) -> Command {
     } = machine.level;
     let sve = match sve {
         SveLength::Off => "sve=off,sme=off".into(),
-        SveLength::Longest => format!("sve-max-vq={}", DEFAULT_SVE_BITS / 128),
+        SveLength::Longest | SveLength::Half => format!("sve-max-vq={}", DEFAULT_SVE_BITS / 128),
         SveLength::Bits(bits) => format!("sve-max-vq={}", bits / 128),
     };
     let mode = if *entry == Entry::El2E2h0 {

@@ -111,7 +111,7 @@ fn breakdown(runs: &[&Run]) -> String {
     table(header.into(), rows, CellAlignment::Left)
 }
 
-fn table(
+pub fn table(
     header: Vec<String>,
     rows: impl Iterator<Item = Vec<String>>,
     align: CellAlignment,

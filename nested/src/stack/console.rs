@@ -10,7 +10,7 @@ use tempfile::TempDir;
 /// A guest must not fill the disk. A full log is set aside once, so the end is always kept.
 const MAX_LOG_BYTES: u64 = 16 << 20;
 
-const PANIC: &str = "Kernel panic - not syncing";
+pub const PANIC: &str = "Kernel panic - not syncing";
 
 pub struct ConsoleLogs {
     directory: PathBuf,

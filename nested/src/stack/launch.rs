@@ -9,7 +9,7 @@ use nestvm_images::{Cache, KernelSpec};
 use nestvm_protocol::{Guest, Plan};
 
 use super::layout::{Level, lay_out};
-use super::settings::{Description, StackArgs};
+use super::settings::{Description, LevelSettings, StackArgs};
 use super::values::Kernel;
 use crate::host::{self, Host, Reach};
 use crate::progress::{self, Progress};
@@ -67,11 +67,26 @@ impl Launcher {
         &self.stacks
     }
 
-    pub fn prepare_one(&self, needs: &Needs) -> Result<Launch> {
+    pub fn only_stack(&self) -> Result<&[Level]> {
         ensure!(
             self.stacks.len() == 1,
             "only `measure` takes a list of depths; give one"
         );
+        Ok(&self.stacks[0])
+    }
+
+    /// What the user said about each level, before the defaults were filled in.
+    pub fn described(&self, depth: usize) -> Vec<LevelSettings> {
+        self.description.levels(depth)
+    }
+
+    /// Replaces the stacks. Their depths must differ.
+    pub fn reshape(&mut self, stacks: Vec<Vec<Level>>) {
+        self.stacks = stacks;
+    }
+
+    pub fn prepare_one(&self, needs: &Needs) -> Result<Launch> {
+        self.only_stack()?;
         Ok(self.prepare(needs)?.remove(0))
     }
 
@@ -100,6 +115,7 @@ impl Launcher {
                     level: 0,
                     initramfs: userland.initramfs.clone(),
                     guests: guests(&cache, &levels[1..], needs)?,
+                    check: None,
                 },
                 emulated_kernel: (reach.host == Host::Emulator)
                     .then(|| kernel_image(&cache, &levels[0].kernel))

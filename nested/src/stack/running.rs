@@ -1,5 +1,6 @@
 //! A stack that has been started.
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
@@ -8,7 +9,7 @@ use crossbeam_channel::{RecvTimeoutError, bounded};
 use nestvm_protocol::{Event, Receiver, Request, Sender, Switches};
 
 use super::Launch;
-use super::console::ConsoleLogs;
+use super::console::{ConsoleLogs, PANIC};
 use crate::host::HostProcess;
 use crate::progress::{self, Progress, printable};
 use crate::stop::{self, Stop};
@@ -37,6 +38,17 @@ pub struct Stack {
 impl Stack {
     /// Returns once the deepest level is up. It then carries out `requests`.
     pub fn boot(launch: &Launch, requests: &[Request]) -> Result<Self> {
+        let mut stack = Self::start(launch, requests)?;
+        while stack.kernels.len() <= stack.depth {
+            if stack.poll()?.is_some() {
+                return Err(stack.out_of_turn());
+            }
+        }
+        Ok(stack)
+    }
+
+    /// Returns at once, for work whose events can arrive while levels are still booting.
+    pub fn start(launch: &Launch, requests: &[Request]) -> Result<Self> {
         stop::check()?;
         let depth = launch.plan.guests.len();
         let logs = ConsoleLogs::create(launch.logs.as_deref(), &launch.cache, depth)?;
@@ -48,7 +60,7 @@ impl Stack {
             std::iter::from_fn(|| receiver.receive().transpose())
                 .try_for_each(|event| arrived.send(event).map_err(drop))
         });
-        let mut stack = Self {
+        Ok(Self {
             process,
             requests: Sender::new(link),
             events,
@@ -60,13 +72,7 @@ impl Stack {
             panic: None,
             kernels: Vec::new(),
             switches: Vec::new(),
-        };
-        while stack.kernels.len() <= depth {
-            if stack.poll()?.is_some() {
-                return Err(stack.out_of_turn());
-            }
-        }
-        Ok(stack)
+        })
     }
 
     /// Sending blocks while the deepest level is not reading, so do it on another thread.
@@ -177,7 +183,17 @@ impl Stack {
     }
 
     fn keep_logs(&mut self, level: usize) -> String {
+        format!("\n  its console log: {}", self.kept_log(level).display())
+    }
+
+    /// A level's console log, which will now outlive the stack.
+    pub fn kept_log(&mut self, level: usize) -> PathBuf {
         self.logs.keep();
-        format!("\n  its console log: {}", self.logs.path(level).display())
+        self.logs.path(level)
+    }
+
+    pub fn panic_message(&self, level: usize) -> Option<String> {
+        let words = self.logs.last_words(level);
+        words.filter(|words| words.starts_with(PANIC))
     }
 }

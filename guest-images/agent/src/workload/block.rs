@@ -44,6 +44,11 @@ impl RandomRead {
         Ok(Self::on(disk))
     }
 
+    /// The disk, and a buffer that suits it.
+    pub fn raw_parts(&mut self) -> (&File, &mut [u8]) {
+        (&self.disk, &mut self.buffer.0)
+    }
+
     fn on(disk: File) -> Self {
         Self {
             disk,

@@ -33,6 +33,10 @@ impl RegisterWrite {
             .context("cannot map the clock; boot this level with iomem=relaxed")?;
         Ok(Self(register))
     }
+
+    pub fn address(&self) -> *mut u32 {
+        self.0.as_mut_ptr().cast()
+    }
 }
 
 fn pl031_address(device: &Path) -> Option<u64> {
@@ -45,7 +49,7 @@ fn pl031_address(device: &Path) -> Option<u64> {
 impl Operation for RegisterWrite {
     fn operate(&mut self) -> Result<()> {
         // SAFETY: the mapping is one aligned 32-bit register, and lives as long as `self`.
-        unsafe { self.0.as_mut_ptr().cast::<u32>().write_volatile(1) };
+        unsafe { self.address().write_volatile(1) };
         Ok(())
     }
 }

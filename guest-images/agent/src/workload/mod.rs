@@ -1,7 +1,7 @@
 //! The work that `nestvm measure` times.
 
 pub mod block;
-mod mmio;
+pub mod mmio;
 mod vectors;
 
 use anyhow::Result;

@@ -1,0 +1,126 @@
+//! This machine's kernel: its NEON exerciser and its warnings.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, ErrorKind, Seek, SeekFrom, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use nestvm_protocol::check::Counts;
+
+const EXERCISER: &str = "/sys/kernel/debug/kernel_neon_stress";
+const LOG: &str = "/dev/kmsg";
+const WARNING_COUNT: &str = "/sys/kernel/warn_count";
+
+/// How the kernel's reports of its own bugs begin.
+const WARNING_MARKS: [&str; 5] = [
+    "WARNING: ",
+    "BUG: ",
+    "watchdog: BUG: ",
+    "Internal error: ",
+    "rcu: INFO: ",
+];
+
+/// Overwrites the registers from task and softirq context, until it is dropped.
+pub struct Exerciser {
+    _control: File,
+}
+
+impl Exerciser {
+    /// The error says why this machine has none, and the cure.
+    pub fn start(period: Duration) -> Result<Self> {
+        let mut control = match File::options().write(true).open(EXERCISER) {
+            Ok(control) => control,
+            Err(error) => match error.kind() {
+                ErrorKind::NotFound => bail!(
+                    "it needs the nestvm series with CONFIG_KVM_NEON_STRESS=y, and debugfs mounted"
+                ),
+                ErrorKind::PermissionDenied => bail!("run nestvm as root to open {EXERCISER}"),
+                ErrorKind::ResourceBusy => bail!("another program is using {EXERCISER}"),
+                _ => bail!("cannot open {EXERCISER}: {error}"),
+            },
+        };
+        control.write_all(period.as_micros().to_string().as_bytes())?;
+        Ok(Self { _control: control })
+    }
+
+    pub fn counts(&self) -> Result<Counts> {
+        let text = fs::read_to_string(EXERCISER)?;
+        let count = |line: &str| {
+            let (name, number) = line.split_once(' ')?;
+            Some((name.to_owned(), number.parse().ok()?))
+        };
+        let counts: Option<_> = text.lines().map(count).collect();
+        counts.with_context(|| format!("{EXERCISER} holds something other than counts"))
+    }
+}
+
+pub enum Warnings {
+    Log(BufReader<File>),
+    /// Anyone may read the number of warnings, where the log is for root only.
+    Count(u64),
+}
+
+impl Warnings {
+    pub fn watch(only_new: bool) -> Result<Self> {
+        let mut options = File::options();
+        match options.read(true).custom_flags(libc::O_NONBLOCK).open(LOG) {
+            Ok(mut log) => {
+                if only_new {
+                    log.seek(SeekFrom::End(0))?;
+                }
+                Ok(Self::Log(BufReader::new(log)))
+            }
+            Err(_) => Ok(Self::Count(warning_count()?)),
+        }
+    }
+
+    /// The first warning since the last call.
+    pub fn next(&mut self) -> Result<Option<String>> {
+        match self {
+            Self::Log(log) => first_warning(log).with_context(|| format!("cannot read {LOG}")),
+            Self::Count(seen) => {
+                let new = warning_count()? - *seen;
+                *seen += new;
+                Ok((new > 0).then(|| format!("{WARNING_COUNT} rose by {new}; see dmesg")))
+            }
+        }
+    }
+}
+
+fn warning_count() -> Result<u64> {
+    let text = fs::read_to_string(WARNING_COUNT)
+        .with_context(|| format!("cannot read {LOG} or {WARNING_COUNT}; run nestvm as root"))?;
+    Ok(text.trim().parse()?)
+}
+
+fn first_warning(log: impl BufRead) -> io::Result<Option<String>> {
+    for record in log.lines() {
+        let record = match record {
+            Ok(record) => record,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+            // The ring wrapped, and reading goes on from its oldest record.
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => continue,
+            Err(error) => return Err(error),
+        };
+        let text = record.split_once(';').map_or("", |(_, text)| text);
+        if WARNING_MARKS.iter().any(|mark| text.starts_with(mark)) {
+            return Ok(Some(text.into()));
+        }
+    }
+    Ok(None)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_splat_is_a_warning_and_chatter_is_not() {
+        let chatter = "4,1,9,-;hrtimer: interrupt took 9 ns\n SUBSYSTEM=x\n6,2,9,-;no BUG: here\n";
+        assert_eq!(first_warning(chatter.as_bytes()).unwrap(), None);
+        let splat = "WARNING: CPU: 0 PID: 7 at fpsimd.c:41; twice";
+        let log = format!("{chatter}4,3,9,-;{splat}\n");
+        assert_eq!(first_warning(log.as_bytes()).unwrap().unwrap(), splat);
+    }
+}

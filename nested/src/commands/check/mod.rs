@@ -1,0 +1,66 @@
+//! `nestvm check`
+
+mod faults;
+mod outcome;
+mod scenario;
+mod text;
+mod watch;
+
+use anyhow::Result;
+
+use crate::output;
+use crate::stack::{Launcher, StackArgs};
+use crate::stop;
+use crate::variant::Variant;
+
+/// The exit status of a check that ran, and did not pass.
+const CHECK_FAILED: u8 = 1;
+
+const DEFAULT_DEPTH: usize = 2;
+const MAX_CYCLES: i64 = 100_000;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Verify that no level's vector registers are lost or leaked. Exits 1 if they are
+    Fp(Box<Args>),
+    /// Verify that `check fp` catches kernels that were broken on purpose. Exits 1 if it does not
+    Faults(faults::Args),
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The variants to hold in turn, before the switches are flipped at random [default: all]
+    #[arg(long, value_name = "V[,V]", value_delimiter = ',')]
+    variant: Option<Vec<Variant>>,
+    /// How often, at least, each level repeats its rounds in each variant [default: 2 on the
+    /// emulator, else 100]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_CYCLES))]
+    cycles: Option<u32>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    stack: StackArgs,
+}
+
+pub fn execute(command: Command) -> Result<u8> {
+    let passed = match command {
+        Command::Fp(args) => check_fp(&args)?,
+        Command::Faults(args) => faults::execute(&args)?,
+    };
+    Ok(if passed { 0 } else { CHECK_FAILED })
+}
+
+fn check_fp(args: &Args) -> Result<bool> {
+    let launcher = Launcher::new(&args.stack, &[DEFAULT_DEPTH])?;
+    let variants = args.variant.clone().unwrap_or_else(Variant::all);
+    let scenarios = scenario::thorough(launcher, &variants, args.cycles)?;
+    stop::catch_signals()?;
+    let outcome = watch::run(&scenarios)?;
+    output::print(if args.json {
+        output::json(&outcome)?
+    } else {
+        text::render(&outcome)
+    })?;
+    Ok(outcome.passed)
+}
