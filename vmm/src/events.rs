@@ -11,6 +11,12 @@ use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent};
 pub trait Handler: Send {
     fn handle(&mut self, token: u32, events: EventSet);
 
+    /// Completes what is under way, then leaves guest memory alone. The vCPUs have stopped.
+    fn pause(&mut self) {}
+
+    /// Catches up with what happened during a pause.
+    fn resume(&mut self) {}
+
     /// Delivers whatever the guest has produced and the host has not yet taken. The VM has stopped.
     fn finish(&mut self) {}
 }
@@ -86,6 +92,15 @@ impl EventLoop {
         Ok(handler)
     }
 
+    /// Runs `extend`, and drops the handlers that it added if it fails.
+    pub fn all_or_nothing<T, E>(
+        &mut self,
+        extend: impl FnOnce(&mut Self) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let before = self.handlers.len();
+        extend(self).inspect_err(|_| self.handlers.truncate(before))
+    }
+
     /// Waits for events, for ever if the time-out is negative, and handles them.
     pub fn turn(&self, timeout_ms: i32) -> io::Result<()> {
         let mut events = [EpollEvent::default(); 32];
@@ -96,9 +111,20 @@ impl EventLoop {
         for event in &events[..count] {
             let (token, index) = crate::devices::halves(event.data());
             let events = EventSet::from_bits_truncate(event.events());
-            lock(&self.handlers[index as usize]).handle(token, events);
+            // A dropped handler's file is still watched if it was a duplicate, as of stdin.
+            if let Some(handler) = self.handlers.get(index as usize) {
+                lock(handler).handle(token, events);
+            }
         }
         Ok(())
+    }
+
+    pub fn pause(&self) {
+        self.handlers.iter().for_each(|each| lock(each).pause());
+    }
+
+    pub fn resume(&self) {
+        self.handlers.iter().for_each(|each| lock(each).resume());
     }
 
     pub fn finish(&self) {

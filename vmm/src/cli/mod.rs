@@ -134,7 +134,14 @@ fn run(arguments: &Arguments) -> Result<()> {
 }
 
 #[cfg(target_arch = "aarch64")]
-use crate::kvm::run as boot;
+fn boot(config: &VmConfig, transport: Transport, cmdline: &str, host: Resources) -> Result<()> {
+    let mut events = crate::events::EventLoop::new().context("cannot create the event loop")?;
+    let vm = crate::kvm::RunningVm::boot(config, transport, cmdline, host, &mut events)?;
+    while !vm.has_ended() {
+        events.turn(-1).context("cannot wait for events")?;
+    }
+    vm.finish(&events)
+}
 
 #[cfg(not(target_arch = "aarch64"))]
 fn boot(_: &VmConfig, _: Transport, _: &str, _: Resources) -> Result<()> {

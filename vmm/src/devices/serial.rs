@@ -40,6 +40,7 @@ pub struct Serial {
     input: Option<File>,
     /// Input is not watched, until the guest has emptied the receive FIFO.
     input_waits: bool,
+    paused: bool,
     flush_timer: TimerFd,
     flush_timer_armed: bool,
     watcher: Watcher,
@@ -65,6 +66,7 @@ impl Serial {
             uart: vm_superio::Serial::new(Line(interrupts), output),
             input,
             input_waits: false,
+            paused: false,
             flush_timer,
             flush_timer_armed: false,
             watcher,
@@ -75,7 +77,7 @@ impl Serial {
         let Some(input) = &mut self.input else { return };
         let mut buffer = [0; FIFO_LEN];
         let room = self.uart.fifo_capacity().min(FIFO_LEN);
-        if room > 0 {
+        if room > 0 && !self.paused {
             match input.read(&mut buffer[..room]) {
                 // There is room, and raising the interrupt cannot fail.
                 Ok(count @ 1..) => drop(self.uart.enqueue_raw_bytes(&buffer[..count])),
@@ -88,7 +90,7 @@ impl Serial {
     }
 
     fn resume_input(&mut self) {
-        if self.input_waits && self.uart.fifo_capacity() >= FIFO_LEN {
+        if self.input_waits && !self.paused && self.uart.fifo_capacity() >= FIFO_LEN {
             self.input_waits = false;
             if let Some(input) = &self.input
                 && let Err(error) = self.watcher.modify(input, INPUT, ONCE_READABLE)
@@ -137,6 +139,16 @@ impl Handler for Serial {
             self.uart.writer_mut().send();
             self.flush_later();
         }
+    }
+
+    fn pause(&mut self) {
+        self.paused = true;
+        self.uart.writer_mut().send();
+    }
+
+    fn resume(&mut self) {
+        self.paused = false;
+        self.resume_input();
     }
 
     fn finish(&mut self) {

@@ -2,6 +2,7 @@
 
 mod gic;
 pub mod host;
+mod running;
 mod threads;
 mod vcpu;
 
@@ -11,17 +12,10 @@ use anyhow::{Context, Result, ensure};
 use kvm_bindings::{KVM_MEM_READONLY, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
 
-use crate::boot::{cmdline, fdt::Platform};
 use crate::config::VmConfig;
 use crate::devices::mirror::Mirror;
-use crate::events::EventLoop;
-use crate::machine::{self, Inventory, Transport};
 use crate::memory::Ram;
-use crate::resources::Resources;
-use crate::stats::server::StatsServer;
-use gic::Gic;
-use threads::VcpuThreads;
-use vcpu::Vcpu;
+pub use running::RunningVm;
 
 /// A VM, with the memory that KVM has been given. That is dropped last, also because unmapping any
 /// of it from a live EL2 guest makes KVM walk all of every shadow stage-2 table.
@@ -78,50 +72,4 @@ impl Vm {
         }
         Ok(())
     }
-}
-
-/// Boots a VM, and returns when its guest powers off or reboots.
-pub fn run(config: &VmConfig, transport: Transport, cmdline: &str, host: Resources) -> Result<()> {
-    let inventory = Inventory::new(cmdline::wants_console(config), transport, &host.backends)?;
-    let vm = Arc::new(Vm::create(config, host.ram)?);
-
-    // KVM wants the GIC created before the vCPUs, and initialised after them.
-    let count = config.machine_config.vcpu_count;
-    let mut gic = Gic::create(vm.clone(), count as usize)?;
-    let vcpus = (0..count).map(|index| Vcpu::create(&vm, index, &config.nested));
-    let vcpus = vcpus.collect::<Result<Vec<_>>>()?;
-    gic.initialise(inventory)?;
-
-    let platform = Platform {
-        ram: &vm.ram,
-        images: &host.images,
-        cmdline,
-        mpidrs: &vcpus.iter().map(Vcpu::mpidr).collect::<Result<Vec<_>>>()?,
-        el2: config.nested.el2,
-        inventory,
-    };
-    platform.install()?;
-    vcpus[0].prepare_to_boot(&host.images)?;
-
-    let mut events = EventLoop::new().context("cannot create the event loop")?;
-    if let Some(listener) = host.stats {
-        let files = vcpus.iter().map(Vcpu::statistics).collect::<Result<_>>()?;
-        events
-            .add(|watcher| StatsServer::new(listener, files, &watcher))
-            .context("cannot serve KVM's statistics")?;
-    }
-    let bus = machine::assemble(
-        inventory,
-        host.backends,
-        vm.ram.clone(),
-        Arc::new(gic),
-        &mut events,
-    )
-    .context("cannot create the devices")?;
-    vm.map_mirrors(&bus.mirrors)?;
-
-    let threads = VcpuThreads::spawn(vcpus, bus, &mut events)?;
-    let outcome = threads.wait(&events);
-    events.finish();
-    outcome
 }

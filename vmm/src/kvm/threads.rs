@@ -1,9 +1,8 @@
-//! Runs each vCPU on a thread of its own, and stops them all when one ends.
+//! Runs each vCPU on a thread of its own, pauses them, and stops them all when one ends.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Condvar, Mutex};
 use std::thread::{self, JoinHandle};
 use std::{io, ptr};
 
@@ -44,27 +43,64 @@ impl Handler for Ending {
     fn handle(&mut self, _: u32, _: EventSet) {}
 }
 
+/// What the vCPUs are to do.
+#[derive(Clone, Copy, PartialEq)]
+enum Order {
+    Run,
+    Pause,
+    Stop,
+}
+
 struct Shared {
     bus: Bus,
-    stopping: AtomicBool,
+    /// A thread holds its vCPU's lock for as long as it runs it.
+    vcpus: Vec<Mutex<Vcpu>>,
+    order: Mutex<Order>,
+    order_changed: Condvar,
     ending: Arc<Mutex<Ending>>,
 }
 
 impl Shared {
-    fn drive(&self, mut vcpu: Vcpu) -> Result<()> {
-        let flag = vcpu.immediate_exit_flag();
-        IMMEDIATE_EXIT.set(flag);
-        let mut outcome = Ok(Stop::Interrupted);
-        while matches!(outcome, Ok(Stop::Interrupted)) {
-            // SAFETY: `vcpu` is alive, and only this thread writes its flag.
-            unsafe { flag.write_volatile(0) };
-            if self.stopping.load(Ordering::SeqCst) {
-                break;
-            }
-            outcome = vcpu.run(&self.bus);
+    /// An order to stop is final.
+    fn give(&self, new: Order) {
+        let mut order = lock(&self.order);
+        if *order != Order::Stop {
+            *order = new;
         }
+        self.order_changed.notify_all();
+    }
+
+    /// Sits out a pause. False means that the VM has stopped.
+    fn wait_to_run(&self) -> bool {
+        let order = self
+            .order_changed
+            .wait_while(lock(&self.order), |order| *order == Order::Pause);
+        *order.expect("another thread panicked") == Order::Run
+    }
+
+    fn run_until_kicked(&self, vcpu: &mut Vcpu) -> Result<Stop> {
+        let flag = vcpu.immediate_exit_flag();
+        // SAFETY: `vcpu` is alive, and only this thread writes its flag.
+        unsafe { flag.write_volatile(0) };
+        IMMEDIATE_EXIT.set(flag);
+        // A kick that came before this point is lost, but its order is not.
+        let order = *lock(&self.order);
+        let outcome = match order {
+            Order::Run => vcpu.run(&self.bus),
+            Order::Pause | Order::Stop => Ok(Stop::Interrupted),
+        };
         IMMEDIATE_EXIT.set(ptr::null_mut());
-        self.stopping.store(true, Ordering::SeqCst);
+        if !matches!(outcome, Ok(Stop::Interrupted)) {
+            self.give(Order::Stop);
+        }
+        outcome
+    }
+
+    fn drive(&self, index: usize) -> Result<()> {
+        let mut outcome = Ok(Stop::Interrupted);
+        while self.wait_to_run() {
+            outcome = self.run_until_kicked(&mut lock(&self.vcpus[index]));
+        }
         lock(&self.ending).0.write(1)?;
         outcome.map(drop)
     }
@@ -76,40 +112,59 @@ pub struct VcpuThreads {
 }
 
 impl VcpuThreads {
+    /// The vCPUs start out paused.
     pub fn spawn(vcpus: Vec<Vcpu>, bus: Bus, events: &mut EventLoop) -> Result<Self> {
         register_signal_handler(SIGRTMIN(), on_kick).context("cannot handle signals")?;
         let mut this = Self {
             shared: Arc::new(Shared {
                 bus,
-                stopping: AtomicBool::new(false),
+                vcpus: vcpus.into_iter().map(Mutex::new).collect(),
+                order: Mutex::new(Order::Pause),
+                order_changed: Condvar::new(),
                 ending: events.add(Ending::new).context("cannot watch the vCPUs")?,
             }),
             threads: Vec::new(),
         };
-        for vcpu in vcpus {
+        for index in 0..this.shared.vcpus.len() {
             let shared = this.shared.clone();
-            let thread = thread::Builder::new().name(format!("vcpu {}", vcpu.index));
-            let thread = thread.spawn(move || shared.drive(vcpu));
+            let thread = thread::Builder::new().name(format!("vcpu {index}"));
+            let thread = thread.spawn(move || shared.drive(index));
             this.threads
                 .push(thread.context("cannot start a vCPU's thread")?);
         }
         Ok(this)
     }
 
-    /// Serves host events until a vCPU ends, and returns the first failure, if there was one.
-    pub fn wait(mut self, events: &EventLoop) -> Result<()> {
-        while !self.shared.stopping.load(Ordering::SeqCst) {
-            events.turn(-1).context("cannot wait for events")?;
-        }
-        self.stop()
-    }
-
-    fn stop(&mut self) -> Result<()> {
-        self.shared.stopping.store(true, Ordering::SeqCst);
+    fn interrupt(&self, order: Order) {
+        self.shared.give(order);
         for thread in &self.threads {
             // This fails only for a thread that has already ended.
             let _ = thread.kill(SIGRTMIN());
         }
+    }
+
+    /// Returns when every vCPU has left KVM. It does so between instructions, because KVM
+    /// completes an access to a device before it looks for a kick.
+    pub fn pause(&self) {
+        self.interrupt(Order::Pause);
+        self.shared.vcpus.iter().for_each(|vcpu| drop(lock(vcpu)));
+    }
+
+    pub fn resume(&self) {
+        self.shared.give(Order::Run);
+    }
+
+    pub fn are_paused(&self) -> bool {
+        *lock(&self.shared.order) == Order::Pause
+    }
+
+    pub fn have_ended(&self) -> bool {
+        *lock(&self.shared.order) == Order::Stop
+    }
+
+    /// Returns the first failure, if there was one.
+    pub fn stop(&mut self) -> Result<()> {
+        self.interrupt(Order::Stop);
         let outcomes = self
             .threads
             .drain(..)

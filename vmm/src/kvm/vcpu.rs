@@ -126,13 +126,11 @@ impl Vcpu {
     }
 
     /// The file of this vCPU's statistics. Getting it waits for a running vCPU; reading does not.
-    pub fn statistics(&self) -> Result<File> {
+    pub fn statistics(&self) -> io::Result<File> {
         // SAFETY: this request takes no argument.
         let fd = unsafe { ioctl(&self.fd, KVM_GET_STATS_FD) };
         if fd < 0 {
-            return Err(io::Error::last_os_error()).context(
-                "KVM gives no statistics; use Linux 5.14 or later, or remove nested.stats_uds_path",
-            );
+            return Err(io::Error::last_os_error());
         }
         // SAFETY: the descriptor is new, so nothing else owns it.
         Ok(unsafe { File::from_raw_fd(fd) })

@@ -3,29 +3,41 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
+use std::sync::Arc;
 
 use super::kvm_file::StatsFile;
 use super::{TrapCounters, names};
 use crate::events::{EventSet, Handler, Watcher};
 use crate::socket::Listener;
 
+/// The statistics of all vCPUs.
+#[derive(Clone)]
+pub struct Statistics(Arc<[StatsFile]>);
+
+impl Statistics {
+    pub fn new(vcpus: Vec<File>) -> io::Result<Self> {
+        let files = vcpus.into_iter().map(StatsFile::new);
+        files.collect::<io::Result<_>>().map(Self)
+    }
+
+    pub fn read(&self) -> io::Result<TrapCounters> {
+        sum(&self.0)
+    }
+}
+
 pub struct StatsServer {
     listener: Listener,
-    vcpus: Vec<StatsFile>,
+    vcpus: Statistics,
 }
 
 impl StatsServer {
-    pub fn new(listener: Listener, vcpus: Vec<File>, watcher: &Watcher) -> io::Result<Self> {
+    pub fn new(listener: Listener, vcpus: Statistics, watcher: &Watcher) -> io::Result<Self> {
         watcher.add(&listener, 0, Listener::EVENTS)?;
-        let vcpus = vcpus
-            .into_iter()
-            .map(StatsFile::new)
-            .collect::<io::Result<_>>()?;
         Ok(Self { listener, vcpus })
     }
 
     fn reply(&self) -> io::Result<Vec<u8>> {
-        let mut line = serde_json::to_vec(&sum(&self.vcpus)?)?;
+        let mut line = serde_json::to_vec(&self.vcpus.read()?)?;
         line.push(b'\n');
         Ok(line)
     }
@@ -134,7 +146,7 @@ mod tests {
         let listener = Listener::bind(&path).unwrap();
         let mut events = EventLoop::new().unwrap();
         events
-            .add(|watcher| StatsServer::new(listener, vcpus, &watcher))
+            .add(|watcher| StatsServer::new(listener, Statistics::new(vcpus)?, &watcher))
             .unwrap();
         let mut client = UnixStream::connect(&path).unwrap();
         events.turn(-1).unwrap();

@@ -102,6 +102,16 @@ impl Handler for MmioDevice {
         self.raise(signals);
     }
 
+    fn pause(&mut self) {
+        let signals = self.virtio.pause();
+        self.raise(signals);
+    }
+
+    fn resume(&mut self) {
+        let signals = self.virtio.resume();
+        self.raise(signals);
+    }
+
     fn finish(&mut self) {
         self.virtio.device.finish();
     }

@@ -14,6 +14,7 @@ pub mod vsock;
 use std::io;
 use std::sync::Arc;
 
+use serde_json::Value;
 use virtio_bindings::virtio_config::{
     VIRTIO_CONFIG_S_DRIVER_OK as DRIVER_OK, VIRTIO_CONFIG_S_FAILED as FAILED,
     VIRTIO_CONFIG_S_FEATURES_OK as FEATURES_OK, VIRTIO_CONFIG_S_NEEDS_RESET as NEEDS_RESET,
@@ -32,6 +33,7 @@ use ring::{Malformed, Ring};
 const UNFINISHED: u32 = u32::MAX;
 
 /// One kind of virtio device. Its methods run on any thread, and must not block.
+#[allow(dead_code, reason = "snapshots are the only caller of some")]
 pub trait Device: Send {
     /// The specification's device ID.
     fn kind(&self) -> u32;
@@ -53,6 +55,22 @@ pub trait Device: Send {
 
     /// Forgets the driver. On return the device no longer touches guest memory. This may block.
     fn reset(&mut self);
+
+    /// Completes every request that it has taken, ahead of a pause. This may block.
+    fn quiesce(&mut self, _rings: &mut [Ring]) -> Result<(), Malformed> {
+        Ok(())
+    }
+
+    /// What a snapshot needs besides the rings and the VM's configuration. It is stored, so
+    /// `restore` must keep reading what earlier releases wrote.
+    fn save(&self) -> Value {
+        Value::Null
+    }
+
+    /// Gives a new device what `save` returned.
+    fn restore(&mut self, _state: Value) -> anyhow::Result<()> {
+        Ok(())
+    }
 
     /// See [`crate::events::Handler::finish`].
     fn finish(&mut self) {}
@@ -108,6 +126,7 @@ pub struct Virtio {
     device: Box<dyn Device>,
     rings: Vec<Ring>,
     driver: DriverState,
+    paused: bool,
     /// Hands work that exceeded one turn to the event loop.
     unfinished: EventFd,
 }
@@ -126,6 +145,7 @@ impl Virtio {
                 .collect(),
             device,
             driver: DriverState::default(),
+            paused: false,
             unfinished,
         })
     }
@@ -219,6 +239,12 @@ impl Virtio {
         if added & DRIVER_OK == 0 {
             return Signals::default();
         }
+        self.start()
+    }
+
+    /// Puts the device to work, for a driver that has just said so or has been restored.
+    fn start(&mut self) -> Signals {
+        let features = self.driver.features;
         if self.rings.iter().any(Ring::is_misplaced) {
             return self.fail(&Malformed("a ring lies outside RAM"));
         }
@@ -241,14 +267,32 @@ impl Virtio {
         }
     }
 
-    /// Gives the device one turn. All that it completes shares one interrupt per ring.
     fn process(&mut self) -> Signals {
+        self.turn(|device, rings| device.process(rings))
+    }
+
+    fn pause(&mut self) -> Signals {
+        let signals = self.turn(|device, rings| device.quiesce(rings));
+        self.paused = true;
+        signals
+    }
+
+    fn resume(&mut self) -> Signals {
+        self.paused = false;
+        self.process()
+    }
+
+    /// Gives the device one turn. All that it completes shares one interrupt per ring.
+    fn turn(
+        &mut self,
+        work: impl FnOnce(&mut dyn Device, &mut [Ring]) -> Result<(), Malformed>,
+    ) -> Signals {
         let running = FEATURES_OK | DRIVER_OK;
-        if self.driver.status & (running | NEEDS_RESET | FAILED) != running {
+        if self.paused || self.driver.status & (running | NEEDS_RESET | FAILED) != running {
             return Signals::default();
         }
         self.rings.iter_mut().for_each(Ring::begin_turn);
-        let mut signals = match self.device.process(&mut self.rings) {
+        let mut signals = match work(&mut *self.device, &mut self.rings) {
             Ok(()) => Signals::default(),
             Err(cause) => self.fail(&cause),
         };

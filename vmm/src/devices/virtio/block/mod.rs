@@ -94,6 +94,16 @@ impl Device for Block {
         self.in_flight = 0;
     }
 
+    fn quiesce(&mut self, rings: &mut [Ring]) -> Result<(), Malformed> {
+        let waiting = self.worker.recall().into_iter();
+        let mut completions = self.worker.take_completions();
+        completions.extend(waiting.map(|request| self.disk.execute(request)));
+        self.in_flight = 0;
+        completions
+            .into_iter()
+            .try_for_each(|done| rings[0].complete(done.head, done.written))
+    }
+
     fn finish(&mut self) {
         for request in self.worker.recall() {
             self.disk.execute(request);

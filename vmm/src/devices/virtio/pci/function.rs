@@ -174,6 +174,16 @@ impl Handler for PciFunction {
         self.raise(signals);
     }
 
+    fn pause(&mut self) {
+        let signals = self.virtio.pause();
+        self.raise(signals);
+    }
+
+    fn resume(&mut self) {
+        let signals = self.virtio.resume();
+        self.raise(signals);
+    }
+
     fn finish(&mut self) {
         self.virtio.device.finish();
     }

@@ -1,0 +1,146 @@
+//! A VM from its start to its end.
+
+use std::io;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+
+use super::Vm;
+use super::gic::Gic;
+use super::threads::VcpuThreads;
+use super::vcpu::Vcpu;
+use crate::boot::{cmdline, fdt::Platform};
+use crate::config::VmConfig;
+use crate::events::EventLoop;
+use crate::machine::{self, Inventory, Transport};
+use crate::memory::Ram;
+use crate::resources::{Backends, Resources};
+use crate::socket::Listener;
+use crate::stats::TrapCounters;
+use crate::stats::server::{Statistics, StatsServer};
+
+/// All of a VM that KVM holds, before any of it runs.
+struct Hardware {
+    vm: Arc<Vm>,
+    gic: Arc<Gic>,
+    vcpus: Vec<Vcpu>,
+    inventory: Inventory,
+}
+
+impl Hardware {
+    fn create(config: &VmConfig, ram: Ram, inventory: Inventory) -> Result<Self> {
+        let vm = Arc::new(Vm::create(config, ram)?);
+        // KVM wants the GIC created before the vCPUs, and initialised after them.
+        let count = config.machine_config.vcpu_count;
+        let mut gic = Gic::create(vm.clone(), count as usize)?;
+        let vcpus = (0..count).map(|index| Vcpu::create(&vm, index, &config.nested));
+        let vcpus = vcpus.collect::<Result<Vec<_>>>()?;
+        gic.initialise(inventory)?;
+        Ok(Self {
+            vm,
+            gic: Arc::new(gic),
+            vcpus,
+            inventory,
+        })
+    }
+
+    /// Adds the devices and the threads. The result is paused.
+    fn complete(
+        self,
+        backends: Backends,
+        stats: Option<Listener>,
+        events: &mut EventLoop,
+    ) -> Result<RunningVm> {
+        let files = self.vcpus.iter().map(Vcpu::statistics);
+        let statistics = files.collect::<io::Result<_>>().and_then(Statistics::new);
+        let statistics = statistics.ok();
+        if let Some(listener) = stats {
+            let statistics = statistics.clone().context(
+                "KVM gives no statistics; use Linux 5.14 or later, or remove nested.stats_uds_path",
+            )?;
+            events
+                .add(|watcher| StatsServer::new(listener, statistics, &watcher))
+                .context("cannot serve KVM's statistics")?;
+        }
+        let (ram, gic) = (self.vm.ram.clone(), self.gic.clone());
+        let bus = machine::assemble(self.inventory, backends, ram, gic, events)
+            .context("cannot create the devices")?;
+        self.vm.map_mirrors(&bus.mirrors)?;
+        let threads = VcpuThreads::spawn(self.vcpus, bus, events)?;
+        events.pause();
+        Ok(RunningVm {
+            statistics,
+            threads,
+        })
+    }
+}
+
+/// A VM whose devices live in the caller's event loop, which must keep turning, paused or not.
+pub struct RunningVm {
+    /// Linux has them since 5.14.
+    statistics: Option<Statistics>,
+    threads: VcpuThreads,
+}
+
+#[allow(dead_code, reason = "the API is their only caller")]
+impl RunningVm {
+    /// A failure leaves `events` as it was.
+    pub fn boot(
+        config: &VmConfig,
+        transport: Transport,
+        cmdline: &str,
+        host: Resources,
+        events: &mut EventLoop,
+    ) -> Result<Self> {
+        let inventory = Inventory::new(cmdline::wants_console(config), transport, &host.backends)?;
+        let hardware = Hardware::create(config, host.ram, inventory)?;
+        let mpidrs = hardware.vcpus.iter().map(Vcpu::mpidr);
+        let platform = Platform {
+            ram: &hardware.vm.ram,
+            images: &host.images,
+            cmdline,
+            mpidrs: &mpidrs.collect::<Result<Vec<_>>>()?,
+            el2: config.nested.el2,
+            inventory,
+        };
+        platform.install()?;
+        hardware.vcpus[0].prepare_to_boot(&host.images)?;
+
+        let mut vm =
+            events.all_or_nothing(|events| hardware.complete(host.backends, host.stats, events))?;
+        vm.resume(events);
+        Ok(vm)
+    }
+
+    /// Stops the vCPUs, then the devices. The guest's clock runs on.
+    pub fn pause(&mut self, events: &EventLoop) {
+        self.threads.pause();
+        events.pause();
+    }
+
+    pub fn resume(&mut self, events: &EventLoop) {
+        events.resume();
+        self.threads.resume();
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.threads.are_paused()
+    }
+
+    pub fn counters(&self) -> io::Result<TrapCounters> {
+        let statistics = self.statistics.as_ref();
+        statistics.ok_or(io::ErrorKind::Unsupported)?.read()
+    }
+
+    /// Whether the guest has powered off or rebooted, or a vCPU has failed. Each wakes the loop.
+    pub fn has_ended(&self) -> bool {
+        self.threads.have_ended()
+    }
+
+    /// Stops the VM and delivers its last output. Returns a vCPU's failure, if there was one.
+    pub fn finish(mut self, events: &EventLoop) -> Result<()> {
+        let outcome = self.threads.stop();
+        events.finish();
+        outcome
+    }
+}
