@@ -20,10 +20,14 @@ fn on_arm64(options: &str, script: &str) -> Vec<Value> {
 
 #[test]
 fn the_arm64_build_runs_stacks_on_its_own_kvm_and_leaves_no_trace() {
-    let [doctor, status, results] = on_arm64(
+    let [doctor, served, status, results] = on_arm64(
         "--depth 0",
         "nestvm doctor --json
-         nestvm run --host kvm --kernel Image -- sh -c 'exit 7' </dev/null || echo $?
+         mkfifo ready
+         (read line <ready; until nc 127.0.0.1 8080; do sleep 1; done) </dev/null &
+         nestvm run --host kvm --kernel Image --publish 8080:80 \\
+             -- sh -c 'echo up; nc -l -p 80 -e echo 42; exit 7' </dev/null >ready || status=$?
+         wait; echo $status
          nestvm measure --kernel Image --depth 2 --workload mmio --variant fp,off --ops 100 --json
          test $(cat /sys/module/kvm_arm/parameters/nested_fp_elision) = Y
          test -z \"$(ls /tmp)$(pidof nestvm-vmm)\"",
@@ -34,7 +38,7 @@ fn the_arm64_build_runs_stacks_on_its_own_kvm_and_leaves_no_trace() {
         (&doctor["host"], &doctor["max_depth"]),
         (&"kvm".into(), &3.into())
     );
-    assert_eq!(status, 7);
+    assert_eq!((served, status), (42.into(), 7.into()));
     assert_eq!(results["environment"]["host"], "kvm");
     assert_eq!(results["environment"]["clock"], "wall");
     let skipped = |run: usize| rate(&results["runs"][run], 0, "/events/fp_save_skipped");

@@ -1,5 +1,6 @@
 //! Black-box tests of the shipped programs, on real stacks in the emulator.
 
+mod attachments;
 mod check_fp;
 mod failures;
 mod hardware_path;

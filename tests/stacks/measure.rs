@@ -49,6 +49,11 @@ fn the_elision_removes_l3s_fp_traps_on_7_3() {
 }
 
 #[test]
+fn the_elision_removes_l3s_fp_traps_on_6_18() {
+    the_elision_removes_l3s_fp_traps("6.18");
+}
+
+#[test]
 fn an_operation_at_depth_1_is_one_data_abort() {
     let [mmio, read] = runs("--depth 1 --workload mmio,blk-read --fp none");
     for run in [&mmio, &read] {

@@ -20,6 +20,9 @@ pub fn serve(guest: &Guest, guest_plan: &Plan, uplink: Uplink, directory: &Path)
 
     if let Some(first) = up.receive()? {
         let board = announce(&vm, guest, level, &events)?;
+        if let Some(network) = guest_plan.attachments.network {
+            crate::network::pass_on(network, level)?;
+        }
         events.send(&first)?;
 
         thread::spawn({

@@ -3,17 +3,25 @@
 use std::io;
 
 use anyhow::{Context, Result, bail};
-use nestvm_protocol::{ChunkReader, CopyTarget, Receiver, Request, archive};
+use nestvm_protocol::{
+    Attachments, ChunkReader, CopyTarget, Event, Receiver, Request, Root, archive,
+};
 
 use crate::uplink::Uplink;
-use crate::{command, measure};
+use crate::{command, disks, init, measure, network};
 
-pub fn serve(mut uplink: Uplink) -> Result<()> {
+pub fn serve(attachments: &Attachments, mut uplink: Uplink) -> Result<()> {
+    take_up(attachments)?;
     while let Some(request) = uplink.requests.receive()? {
         match request {
             Request::CopyIn(target) => copy_in(&target, &mut uplink.requests)
                 .with_context(|| format!("cannot copy to {}", target.path.display()))?,
-            Request::Run(run) => return command::run(&run, uplink),
+            Request::Run(run) => {
+                let events = uplink.events.clone();
+                command::run(&run, uplink)?;
+                disks::settle(&attachments.disks)?;
+                return Ok(events.send(&Event::Finished)?);
+            }
             Request::Measure(jobs) => {
                 for job in &jobs {
                     measure::run(job, &mut uplink)?;
@@ -23,6 +31,23 @@ pub fn serve(mut uplink: Uplink) -> Result<()> {
         }
     }
     std::process::exit(0)
+}
+
+fn take_up(attachments: &Attachments) -> Result<()> {
+    if init::owns_level() {
+        network::raise_loopback()?;
+    }
+    attachments
+        .network
+        .into_iter()
+        .try_for_each(network::join)?;
+    if let (Some(root), Some(disk)) = (attachments.root, attachments.disks.first()) {
+        disks::enter_root(disk)?;
+        if root == Root::Init {
+            init::hand_over()?;
+        }
+    }
+    Ok(())
 }
 
 fn copy_in(target: &CopyTarget, requests: &mut Receiver<Request>) -> io::Result<()> {

@@ -4,10 +4,12 @@
 
 mod check;
 mod command;
+mod disks;
 mod hypervisor;
 mod init;
 mod leaf;
 mod measure;
+mod network;
 mod sve;
 mod switches;
 mod uplink;
@@ -68,6 +70,6 @@ fn carry_out(plan: &Plan, uplink: Uplink, directory: &Path) -> Result<()> {
     }
     match plan.next() {
         Some((guest, guest_plan)) => hypervisor::serve(guest, &guest_plan, uplink, directory),
-        None => leaf::serve(uplink),
+        None => leaf::serve(&plan.attachments, uplink),
     }
 }

@@ -11,10 +11,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use nestvm_protocol::{
-    COMMON_BOOT_ARGS, Entry, Event, Guest, NESTED_BOOT_ARG, Plan, Sender, SveLength, Transport,
-    TrapCounters, write_initrd,
+    Attachments, COMMON_BOOT_ARGS, Disk, Entry, Event, Guest, NESTED_BOOT_ARG, Plan, Sender,
+    SveLength, Transport, TrapCounters, write_initrd,
 };
-use nestvm_vmm::config::{BootSource, Drive, HugePages, MachineConfig, Nested, VmConfig, Vsock};
+use nestvm_vmm::config::{
+    BootSource, CacheType, Drive, HugePages, MachineConfig, Nested, NetworkInterface, VmConfig,
+    Vsock,
+};
 use nestvm_vmm::host::HostCapabilities;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
@@ -113,11 +116,11 @@ fn prepare(guest: &Guest, plan: &Plan, host: &HostCapabilities, directory: &Path
     if guest.scratch_disk {
         workload::block::create_scratch_disk(&directory.join(SCRATCH_DISK))?;
     }
-    let config = serde_json::to_vec(&configure(guest, host))?;
+    let config = serde_json::to_vec(&configure(guest, &plan.attachments, host))?;
     Ok(fs::write(directory.join(CONFIG), config)?)
 }
 
-fn configure(guest: &Guest, host: &HostCapabilities) -> VmConfig {
+fn configure(guest: &Guest, attachments: &Attachments, host: &HostCapabilities) -> VmConfig {
     let nested = if guest.entry == Entry::El2 {
         NESTED_BOOT_ARG
     } else {
@@ -129,6 +132,19 @@ fn configure(guest: &Guest, host: &HostCapabilities) -> VmConfig {
         path_on_host: SCRATCH_DISK.into(),
         ..Default::default()
     };
+    let users_disk = |(index, disk): (usize, &Disk)| Drive {
+        drive_id: format!("disk{index}"),
+        path_on_host: disk.path.clone(),
+        is_read_only: disk.read_only,
+        cache_type: CacheType::Writeback,
+        ..Default::default()
+    };
+    let users_disks = attachments.disks.iter().enumerate().map(users_disk);
+    let interface = attachments.network.map(|network| NetworkInterface {
+        iface_id: "uplink".into(),
+        host_dev_name: network.tap_name(),
+        ..Default::default()
+    });
     let sve_vl = match guest.sve {
         SveLength::Off => None,
         SveLength::Longest => sve::longest().filter(|_| host.sve),
@@ -149,11 +165,10 @@ fn configure(guest: &Guest, host: &HostCapabilities) -> VmConfig {
             huge_pages: HugePages::Transparent,
             ..Default::default()
         },
-        drives: guest
-            .scratch_disk
-            .then_some(scratch_disk)
-            .into_iter()
+        drives: users_disks
+            .chain(guest.scratch_disk.then_some(scratch_disk))
             .collect(),
+        network_interfaces: interface.into_iter().collect(),
         vsock: Some(Vsock {
             guest_cid: 3,
             uds_path: VSOCK_SOCKET.into(),

@@ -15,13 +15,14 @@ const DIRECTORY: &str = "/nestvm";
 
 /// Writes the initrd for the level that is to carry out `plan` and then `requests`.
 ///
-/// The paths in `plan` are the caller's; the stored plan names the copies.
+/// The paths in `plan` are the caller's; the stored plan names the copies and the devices.
 pub fn write_initrd(path: &Path, plan: &Plan, requests: &[Request]) -> io::Result<()> {
     let mut out = BufWriter::new(File::create(path)?);
     io::copy(&mut File::open(&plan.initramfs)?, &mut out)?;
     append(&mut out, DIRECTORY, 0o040_700, 0, |_| Ok(()))?;
 
     let mut plan = plan.clone();
+    plan.attachments = plan.attachments.in_guest();
     let initramfs = (!plan.guests.is_empty()).then_some(&mut plan.initramfs);
     let kernels = plan.guests.iter_mut().map(|guest| &mut guest.kernel);
     let mut stored: Vec<PathBuf> = Vec::new();

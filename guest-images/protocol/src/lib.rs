@@ -6,12 +6,14 @@
 #![allow(missing_docs)]
 
 pub mod archive;
+mod attachments;
 pub mod check;
 mod initrd;
 mod link;
 mod message;
 mod plan;
 
+pub use attachments::*;
 pub use initrd::{PRELOADED_REQUESTS, write_initrd};
 pub use link::{CHUNK_BYTES, ChunkReader, ChunkWriter, Receiver, Sender};
 pub use message::*;

@@ -53,6 +53,8 @@ pub enum Event {
     /// If `Ok`, followed by an archive, in chunks.
     CopyOut(Result<(), String>),
     Chunk(Chunk),
+    /// Follows the copies. The disks are flushed, so the stack may be ended.
+    Finished,
     /// Every hypervisor acts on this on its way up, and L0 answers `Request::Resume`.
     Rendezvous(Rendezvous),
     Measured(Measurement),

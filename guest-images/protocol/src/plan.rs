@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Attachments;
 use crate::check::FpCheck;
 
 /// The optimisations that one hypervisor has on, by their names in the kernel.
@@ -18,6 +19,7 @@ pub struct Plan {
     pub initramfs: PathBuf,
     /// The remaining levels, nearest first. Empty where the work runs.
     pub guests: Vec<Guest>,
+    pub attachments: Attachments,
     /// If set, every level takes part in this instead of relaying requests.
     pub check: Option<FpCheck>,
 }
@@ -30,6 +32,7 @@ impl Plan {
             level: self.level + 1,
             initramfs: self.initramfs.clone(),
             guests: rest.to_vec(),
+            attachments: self.attachments.clone(),
             check: self.check.clone(),
         };
         Some((guest, plan))

@@ -59,6 +59,7 @@ pub fn execute(args: &Args) -> Result<()> {
         scratch_disk: args.workload.iter().any(|workload| workload.needs_disk()),
         variant: Some(Variant::default()),
         repeatable: true,
+        ..Default::default()
     })?;
 
     stop::catch_signals()?;

@@ -1,12 +1,13 @@
 //! An emulated arm64 machine as the host. It boots a real kernel, whose real KVM runs the stack.
 
 use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use nestvm_protocol::{COMMON_BOOT_ARGS, Entry, NESTED_BOOT_ARG, SveLength};
+use nestvm_protocol::{Attachments, COMMON_BOOT_ARGS, Entry, NESTED_BOOT_ARG, SveLength};
 
-use super::{Host, Reach};
+use super::{Host, Publish, Reach};
 use crate::stack::Level;
 
 const QEMU: &str = "qemu-system-aarch64";
@@ -19,6 +20,8 @@ pub struct Machine<'a> {
     pub kernel: &'a Path,
     pub initrd: &'a Path,
     pub console: &'a Path,
+    pub attachments: &'a Attachments,
+    pub published: &'a [Publish],
     /// Makes a run repeat exactly. The price is a clock that leaps ahead whenever the machine is
     /// idle, and a date that is always the same.
     pub repeatable: bool,
@@ -93,7 +96,44 @@ pub fn command(machine: &Machine) -> Command {
         .arg(format!(
             "console=ttyAMA0 {COMMON_BOOT_ARGS} {mode} {boot_args} -- emulated-host"
         ));
+    attach(machine, &mut command);
     command
+}
+
+fn attach(machine: &Machine, command: &mut Command) {
+    for (index, disk) in machine.attachments.disks.iter().enumerate() {
+        let is_device = disk.path.metadata().is_ok_and(|found| !found.is_file());
+        let driver = if is_device { "host_device" } else { "file" };
+        let read_only = if disk.read_only { "on" } else { "off" };
+        let mut option =
+            format!("{driver},node-name=disk{index},read-only={read_only},filename=").into_bytes();
+        let pieces: Vec<_> = disk
+            .path
+            .as_os_str()
+            .as_bytes()
+            .split(|byte| *byte == b',')
+            .collect();
+        option.extend(pieces.join(&b",,"[..]));
+        command.arg("-blockdev").arg(OsString::from_vec(option));
+        // By default QEMU pauses when the host's disk is full. The guest should see the error.
+        command.args([
+            "-device",
+            &format!("virtio-blk-pci,drive=disk{index},werror=report"),
+        ]);
+    }
+    if let Some(network) = machine.attachments.network {
+        let forward = |port: &Publish| {
+            format!(
+                ",hostfwd=tcp:{}-{}:{}",
+                port.host,
+                network.deepest(),
+                port.guest_port
+            )
+        };
+        let forwards: String = machine.published.iter().map(forward).collect();
+        command.args(["-netdev", &format!("user,id=net,ipv6=off{forwards}")]);
+        command.args(["-device", "virtio-net-pci,netdev=net,romfile="]);
+    }
 }
 
 pub fn reach() -> Reach {

@@ -3,13 +3,16 @@
 mod emulator;
 mod kvm;
 mod process;
+mod publish;
 
 use std::fmt;
 
 use anyhow::{Result, bail};
+use nestvm_protocol::Network;
 use serde::{Deserialize, Serialize};
 
 pub use process::HostProcess;
+pub use publish::Publish;
 
 /// The deepest stack known to boot anywhere.
 const PRACTICAL_DEPTH: usize = 3;
@@ -31,6 +34,19 @@ pub enum HostChoice {
 pub enum Host {
     Kvm,
     Emulator,
+}
+
+impl Host {
+    /// The addresses for a new stack's network.
+    pub fn network(self) -> Result<Network> {
+        match self {
+            Self::Kvm => kvm::free_network(),
+            Self::Emulator => Ok(Network {
+                prefix: Network::EMULATED_PREFIX,
+                is_gateway: true,
+            }),
+        }
+    }
 }
 
 impl fmt::Display for Host {

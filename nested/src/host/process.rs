@@ -47,12 +47,20 @@ impl HostProcess {
                     kernel,
                     initrd: &initrd,
                     console,
+                    attachments: &launch.plan.attachments,
+                    published: &launch.published,
                     repeatable: launch.repeatable,
                 });
                 command.stdout(errors.try_clone()?);
                 command
             }
             None => {
+                if let Some(network) = launch.plan.attachments.network {
+                    launch
+                        .published
+                        .iter()
+                        .try_for_each(|port| port.relay_to(network.deepest()))?;
+                }
                 let mut command = kvm::command(&launch.agent, directory.path());
                 command.stdout(OwnedFd::from(far_end.try_clone()?));
                 command

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nestvm_images::{Cache, KernelSpec};
-use nestvm_protocol::{Guest, Plan};
+use nestvm_protocol::{Attachments, Disk, Guest, Plan, Root};
 
 use super::layout::{Level, lay_out};
 use super::settings::{Description, LevelSettings, StackArgs};
 use super::values::Kernel;
-use crate::host::{self, Host, Reach};
+use crate::host::{self, Host, Publish, Reach};
 use crate::progress::{self, Progress};
 use crate::variant::Variant;
 
@@ -23,6 +23,10 @@ pub struct Needs {
     pub variant: Option<Variant>,
     /// Whether an emulated run must repeat exactly.
     pub repeatable: bool,
+    pub disks: Vec<Disk>,
+    pub root: Option<Root>,
+    /// If set, the stack has a network, with these ports.
+    pub network: Option<Vec<Publish>>,
 }
 
 pub struct Launch {
@@ -33,6 +37,7 @@ pub struct Launch {
     /// L0's kernel, unless the host is real.
     pub emulated_kernel: Option<PathBuf>,
     pub agent: PathBuf,
+    pub published: Vec<Publish>,
     pub repeatable: bool,
     pub timeout: Option<Duration>,
     /// The directory for console logs, if the user named one.
@@ -93,6 +98,20 @@ impl Launcher {
     /// Chooses the host and builds any image that is missing.
     pub fn prepare(&self, needs: &Needs) -> Result<Vec<Launch>> {
         let reach = self.choose_host()?;
+        let attachments = Attachments {
+            disks: needs.disks.clone(),
+            root: needs.root,
+            network: needs
+                .network
+                .as_ref()
+                .map(|_| reach.host.network())
+                .transpose()?,
+        };
+        let is_this_machine = reach.host == Host::Kvm && self.stacks[0].len() == 1;
+        ensure!(
+            !is_this_machine || attachments == Attachments::default(),
+            "depth 0 is this machine, which keeps its own disks and network; use --depth 1"
+        );
         // A mistyped path should not cost a kernel build first.
         for level in self.stacks.iter().flatten() {
             if let Kernel::Image(path) = &level.kernel {
@@ -115,12 +134,14 @@ impl Launcher {
                     level: 0,
                     initramfs: userland.initramfs.clone(),
                     guests: guests(&cache, &levels[1..], needs)?,
+                    attachments: attachments.clone(),
                     check: None,
                 },
                 emulated_kernel: (reach.host == Host::Emulator)
                     .then(|| kernel_image(&cache, &levels[0].kernel))
                     .transpose()?,
                 levels: levels.clone(),
+                published: needs.network.clone().unwrap_or_default(),
                 agent: userland.agent.clone(),
                 repeatable: needs.repeatable,
                 timeout: self

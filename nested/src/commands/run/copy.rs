@@ -89,13 +89,16 @@ impl CopyOut {
     }
 }
 
-/// Fetches all that it can, then fails if anything is missing.
+/// Fetches all that it can and waits for the disks to be flushed, then fails if anything is missing.
 pub fn receive_all(copies: &[CopyOut], stack: &mut Stack, status: u8) -> Result<()> {
     let mut failures = Vec::new();
     for copy in copies {
         if let Err(cause) = copy.receive(stack)? {
             failures.push(format!("{}: {}", copy.source.display(), printable(&cause)));
         }
+    }
+    if stack.next()? != Event::Finished {
+        return Err(stack.out_of_turn());
     }
     ensure!(
         failures.is_empty(),

@@ -1,5 +1,6 @@
 //! `nestvm run`
 
+mod attach;
 mod copy;
 mod streams;
 mod terminal;
@@ -36,6 +37,8 @@ pub struct Args {
     #[arg(last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
     #[command(flatten)]
+    attach: attach::Args,
+    #[command(flatten)]
     stack: StackArgs,
 }
 
@@ -56,7 +59,7 @@ pub fn execute(args: Args) -> Result<u8> {
         .collect::<Result<_>>()?;
     let needs = Needs {
         variant: Some(args.variant.clone().unwrap_or_default()),
-        ..Default::default()
+        ..args.attach.needs()?
     };
     let launch = launcher.prepare_one(&needs)?;
 
@@ -64,6 +67,12 @@ pub fn execute(args: Args) -> Result<u8> {
     let mut stack = Stack::boot(&launch, &[])?;
     if let Some(variant) = &args.variant {
         stack.warn_of_missing_switches(variant.all_switches());
+    }
+    for port in &launch.published {
+        launch.progress.say(format_args!(
+            "{} leads to port {}",
+            port.host, port.guest_port
+        ));
     }
     let mut words = args.command.into_iter();
     let run = Run {

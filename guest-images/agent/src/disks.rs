@@ -1,0 +1,100 @@
+//! The user's disks, at the deepest level.
+
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use nestvm_protocol::Disk;
+use nix::mount::{MsFlags, mount, umount};
+
+const NEW_ROOT: &str = "/mnt";
+const NOTHING: Option<&str> = None;
+
+nix::ioctl_readwrite!(freeze, b'X', 119, libc::c_int);
+
+/// Makes the system on `disk` this process's root.
+pub fn enter_root(disk: &Disk) -> Result<()> {
+    mount_system(disk)?;
+    for directory in ["/dev", "/proc", "/sys"] {
+        let target = format!("{NEW_ROOT}{directory}");
+        fs::create_dir_all(&target)
+            .with_context(|| format!("the root disk lacks {directory}, and it cannot be made"))?;
+        mount(
+            Some(directory),
+            &*target,
+            NOTHING,
+            MsFlags::MS_MOVE,
+            NOTHING,
+        )?;
+    }
+    std::env::set_current_dir(NEW_ROOT)?;
+    mount(Some("."), "/", NOTHING, MsFlags::MS_MOVE, NOTHING)?;
+    std::os::unix::fs::chroot(".")?;
+    Ok(std::env::set_current_dir("/root").or_else(|_| std::env::set_current_dir("/"))?)
+}
+
+/// Mounts the whole disk, or else its first partition that holds a system.
+fn mount_system(disk: &Disk) -> Result<()> {
+    let known = fs::read_to_string("/proc/filesystems")?;
+    let kinds: Vec<_> = known
+        .lines()
+        .filter_map(|line| line.strip_prefix('\t'))
+        .collect();
+    let partitions =
+        (1..=128).map(|number| PathBuf::from(format!("{}{number}", disk.path.display())));
+    for device in [disk.path.clone()]
+        .into_iter()
+        .chain(partitions)
+        .filter(|path| path.exists())
+    {
+        let read_only = MsFlags::MS_RDONLY | MsFlags::MS_SILENT;
+        let mounts =
+            |kind: &&str| mount(Some(&device), NEW_ROOT, Some(*kind), read_only, NOTHING).is_ok();
+        if !kinds.iter().any(mounts) {
+            continue;
+        }
+        let has = |name| Path::new(NEW_ROOT).join(name).symlink_metadata().is_ok();
+        if !["bin", "sbin", "usr"].into_iter().any(has) {
+            umount(NEW_ROOT)?;
+            continue;
+        }
+        if !disk.read_only {
+            mount(NOTHING, NEW_ROOT, NOTHING, MsFlags::MS_REMOUNT, NOTHING)
+                .context("cannot write to the root file system; check it, or add `,ro`")?;
+        }
+        return Ok(());
+    }
+    bail!(
+        "the root disk holds no file system with /bin, /sbin or /usr that this kernel reads ({})",
+        kinds.join(", ")
+    )
+}
+
+/// Leaves the disks whole and their file systems clean, whatever is still running.
+pub fn settle(disks: &[Disk]) -> Result<()> {
+    if disks.is_empty() {
+        return Ok(());
+    }
+    nix::unistd::sync();
+    // A system that has unmounted /proc has shut its file systems down as well.
+    let mounts = fs::read_to_string("/proc/mounts").unwrap_or_default();
+    for line in mounts.lines().filter(|line| line.starts_with("/dev/vd")) {
+        let path = line
+            .split(' ')
+            .nth(1)
+            .unwrap_or_default()
+            .replace(r"\040", " ");
+        if let Ok(directory) = File::open(path) {
+            // SAFETY: FIFREEZE ignores its argument. It fails if the file system is frozen already
+            // or cannot be, and the sync above has to do then.
+            let _ = unsafe { freeze(directory.as_raw_fd(), &mut 0) };
+        }
+    }
+    // Each level passes the flush on, so this returns when the host's file has the data.
+    disks.iter().try_for_each(|disk| {
+        File::open(&disk.path)
+            .and_then(|device| device.sync_all())
+            .with_context(|| format!("cannot flush {}", disk.path.display()))
+    })
+}

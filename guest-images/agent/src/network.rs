@@ -1,0 +1,67 @@
+//! Carries the stack's network through a level.
+//!
+//! The deepest level seems to sit next to the gateway: each hypervisor answers ARP for whatever is
+//! on its other side, and routes between the two.
+
+use std::fs;
+use std::net::Ipv4Addr;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use nestvm_protocol::Network;
+
+const UPLINK: &str = "eth0";
+
+/// Sets up the deepest level, before it leaves the initramfs.
+pub fn join(network: Network) -> Result<()> {
+    if let Some(server) = network.name_server() {
+        fs::write("/etc/resolv.conf", format!("nameserver {server}\n"))?;
+    }
+    raise_uplink(network, network.deepest())
+}
+
+/// Sets up a hypervisor, once its VMM has created the TAP. All of it vanishes with the TAP.
+pub fn pass_on(network: Network, level: usize) -> Result<()> {
+    let tap = network.tap_name();
+    ip(&format!("link set {tap} up"))?;
+    if network.is_gateway {
+        return ip(&format!("address add {}/24 dev {tap}", network.gateway()));
+    }
+    raise_uplink(network, network.hypervisor(level))?;
+    ip(&format!("route add {} dev {tap}", network.deepest()))?;
+    for interface in [UPLINK, &tap] {
+        for (setting, value) in [
+            (format!("conf/{interface}/forwarding"), "1"),
+            (format!("conf/{interface}/proxy_arp"), "1"),
+            (format!("neigh/{interface}/proxy_delay"), "0"),
+        ] {
+            fs::write(format!("/proc/sys/net/ipv4/{setting}"), value)
+                .with_context(|| format!("cannot set {setting}"))?;
+        }
+    }
+    Ok(())
+}
+
+pub fn raise_loopback() -> Result<()> {
+    ip("link set lo up")
+}
+
+fn raise_uplink(network: Network, address: Ipv4Addr) -> Result<()> {
+    ip(&format!("link set {UPLINK} up"))?;
+    ip(&format!("address add {address}/24 dev {UPLINK}"))?;
+    ip(&format!("route add default via {}", network.gateway()))
+}
+
+fn ip(words: &str) -> Result<()> {
+    let output = Command::new("ip")
+        .args(words.split(' '))
+        .output()
+        .context("cannot run ip; install iproute2")?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(
+        output.status.success(),
+        "`ip {words}` failed: {}",
+        complaint.trim()
+    );
+    Ok(())
+}

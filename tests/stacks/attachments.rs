@@ -1,0 +1,115 @@
+//! The user's disks and ports, through every level.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
+use std::process::Stdio;
+use std::thread;
+
+use crate::harness::{Invocation, assert_mentions, emulated, nestvm, noise};
+
+#[test]
+fn a_root_disk_boots_and_unflushed_writes_arrive() {
+    let here = tempfile::tempdir().unwrap();
+    let at = |name: &str| here.path().join(name);
+    let data = noise(2 << 20);
+    File::create(at("my root.img"))
+        .unwrap()
+        .set_len(16 << 20)
+        .unwrap();
+    File::create(at("a,b.img"))
+        .unwrap()
+        .set_len(2 << 20)
+        .unwrap();
+    fs::write(at("source.img"), &data).unwrap();
+
+    // Nothing here unmounts or syncs.
+    emulated("run --depth 0")
+        .args(["--disk", "my root.img"])
+        .current_dir(&here)
+        .script(
+            r"mke2fs /dev/vda; mount /dev/vda /mnt; cd /mnt; mkdir bin sbin
+              cp /bin/busybox bin; for name in sh cat sleep; do ln -s busybox bin/$name; done
+              printf '#!/bin/sh\necho init is $$ >/started\nsleep 9999\n' >sbin/init
+              chmod +x sbin/init",
+        )
+        .expect_status(0);
+
+    let printed = emulated("run --depth 2 --init --disk source.img,ro --disk a,b.img")
+        .args(["--rootfs", "my root.img"])
+        .current_dir(&here)
+        .script(
+            "until test -s /started; do sleep 0.1; done; cat /started /sys/block/vdb/ro
+             exec 3</dev/vdc; sleep 9999 >/dev/null 2>&1 & cat /dev/vdb >/dev/vdc",
+        )
+        .text();
+    assert_eq!(printed, "init is 1\n1\n");
+    assert!(fs::read(at("a,b.img")).unwrap() == data);
+
+    let printed = emulated("run --depth 1 --transport mmio")
+        .args(["--rootfs", "my root.img,ro"])
+        .current_dir(&here)
+        .script("cat /started; ! echo >/started")
+        .text();
+    assert_eq!(printed, "init is 1\n");
+}
+
+#[test]
+fn a_disk_that_cannot_serve_is_refused_by_name() {
+    let here = tempfile::tempdir().unwrap();
+    fs::write(here.path().join("empty"), "").unwrap();
+    fs::write(here.path().join("ragged"), [1; 513]).unwrap();
+    fs::write(here.path().join("blank"), [0; 4096]).unwrap();
+    fs::write(here.path().join("image"), b"QFI\xfb".repeat(128)).unwrap();
+    for (words, expected) in [
+        ("--disk empty", "it is empty"),
+        ("--disk ragged", "whole number of sectors"),
+        ("--rootfs image", "qcow2"),
+        ("--rootfs blank --disk ./blank", "attached twice"),
+        (
+            "--rootfs blank --depth 0 --logs .",
+            "L0 failed: the root disk holds no file system",
+        ),
+    ] {
+        let error = emulated(&format!("run {words}"))
+            .current_dir(&here)
+            .error(125);
+        assert_mentions(&error, &[expected]);
+    }
+}
+
+#[test]
+fn a_server_at_l2_answers_on_loopback() {
+    let taken = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let address = taken.local_addr().unwrap();
+    let words = format!("run --depth 2 --publish {}:80", address.port());
+    assert_mentions(&nestvm(&words).error(125), &["cannot publish on", "in use"]);
+    drop(taken);
+
+    let mut stack = emulated(&words)
+        .script(
+            "nc -l -p 80 -e cat &
+             until netstat -ltn | grep -q ':80 '; do sleep 0.1; done; echo listening; cat",
+        )
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    BufReader::new(stack.stdout.as_mut().unwrap())
+        .skip_until(b'\n')
+        .unwrap();
+
+    // Another address of loopback would be served too, were the port bound to every address.
+    TcpStream::connect((Ipv4Addr::new(127, 0, 0, 2), address.port())).unwrap_err();
+    let (sent, client) = (noise(16 << 20), TcpStream::connect(address).unwrap());
+    let mut echoed = Vec::new();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            (&client).write_all(&sent).unwrap();
+            client.shutdown(Shutdown::Write).unwrap();
+        });
+        (&client).read_to_end(&mut echoed).unwrap();
+    });
+    assert!(echoed == sent, "{} bytes came back", echoed.len());
+    assert!(stack.wait().unwrap().success());
+}
