@@ -6,10 +6,15 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Result, ensure};
 
 use crate::devices::bus::Bus;
+pub use crate::devices::control::Devices;
 use crate::devices::rtc::Rtc;
 use crate::devices::serial::Serial;
+use crate::devices::virtio::balloon::Balloon;
 use crate::devices::virtio::block::Block;
+use crate::devices::virtio::entropy::Entropy;
+use crate::devices::virtio::handle::Handle;
 use crate::devices::virtio::mmio::MmioDevice;
+use crate::devices::virtio::net::Net;
 use crate::devices::virtio::pci::{PciBus, PciFunction};
 use crate::devices::virtio::vsock::Vsock;
 use crate::devices::virtio::{Device, Virtio};
@@ -60,14 +65,14 @@ impl Inventory {
     }
 }
 
-/// Creates every device, and returns the bus through which vCPUs reach them.
+/// Creates every device, in Firecracker's order. Returns how vCPUs reach them, and how the host does.
 pub fn assemble(
     inventory: Inventory,
     backends: Backends,
     ram: Arc<Ram>,
     interrupts: Arc<dyn InterruptController>,
     events: &mut EventLoop,
-) -> io::Result<Bus> {
+) -> io::Result<(Bus, Devices)> {
     let mut bus = Bus::default();
     bus.insert(layout::RTC, Arc::new(Mutex::new(Rtc::default())));
     if inventory.serial {
@@ -80,22 +85,36 @@ pub fn assemble(
     let mut slots = VirtioSlots {
         transport: inventory.transport,
         next: 0,
-        ram,
+        ram: ram.clone(),
         interrupts,
         events,
         bus,
         pci: PciBus::default(),
     };
+    let mut devices = Devices::default();
+    if let Some(config) = &backends.balloon {
+        devices.balloon = Some(slots.plug(|watcher| Balloon::new(config, ram, &watcher))?);
+    }
     for disk in backends.disks {
-        slots.plug(|watcher| Block::new(disk, watcher))?;
+        let id = disk.id().to_owned();
+        let block = slots.plug(|watcher| Block::new(disk, watcher))?;
+        devices.drives.insert(id, block);
+    }
+    for interface in backends.interfaces {
+        let id = interface.id().to_owned();
+        let net = slots.plug(|watcher| Net::new(interface, &watcher))?;
+        devices.interfaces.insert(id, net);
     }
     if let Some((listener, guest_cid)) = backends.vsock {
         slots.plug(|watcher| Vsock::new(listener, guest_cid, watcher))?;
     }
+    if let Some(config) = &backends.entropy {
+        devices.entropy = Some(slots.plug(|watcher| Entropy::new(config, &watcher))?);
+    }
     if inventory.transport == Transport::Pci {
         slots.pci.attach(&mut slots.bus)?;
     }
-    Ok(slots.bus)
+    Ok((slots.bus, devices))
 }
 
 struct VirtioSlots<'a> {
@@ -109,10 +128,10 @@ struct VirtioSlots<'a> {
 }
 
 impl VirtioSlots<'_> {
-    fn plug<D: Device + 'static>(
+    fn plug<D: Device>(
         &mut self,
         create: impl FnOnce(Watcher) -> io::Result<D>,
-    ) -> io::Result<()> {
+    ) -> io::Result<Handle<D>> {
         let (index, interrupts) = (self.next, self.interrupts.clone());
         self.next += 1;
         let virtio =
@@ -121,13 +140,16 @@ impl VirtioSlots<'_> {
             Transport::Mmio => {
                 let (registers, spi) = layout::virtio_mmio(index);
                 let create = |watcher| Ok(MmioDevice::new(virtio(watcher)?, interrupts, spi));
-                self.bus.insert(registers, self.events.add(create)?);
+                let device = self.events.add(create)?;
+                self.bus.insert(registers, device.clone());
+                Ok(Handle::new(device))
             }
             Transport::Pci => {
                 let create = |watcher| Ok(PciFunction::new(virtio(watcher)?, interrupts, index));
-                self.pci.insert(self.events.add(create)?);
+                let function = self.events.add(create)?;
+                self.pci.insert(function.clone());
+                Ok(Handle::new(function))
             }
         }
-        Ok(())
     }
 }

@@ -3,7 +3,10 @@
 use std::{fs, io};
 
 use anyhow::{Context, Result};
-use vm_memory::{GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
+use vm_memory::{
+    GuestAddress, GuestMemoryBackend, GuestMemoryError, GuestMemoryMmap, GuestRegionMmap,
+    MmapRegion,
+};
 
 use crate::config::HugePages;
 use crate::layout::{RAM_BASE, Region};
@@ -77,6 +80,23 @@ impl Ram {
                 "nestvm-vmm: warning: transparent huge pages are off, so the guest will be slow; \
                  write madvise to {THP_SWITCH}"
             );
+        }
+        Ok(())
+    }
+
+    /// Frees the host pages that lie wholly within a range. What they then hold is unspecified.
+    pub fn discard(&self, address: u64, len: usize) -> Result<(), GuestMemoryError> {
+        let range = self.view.get_slice(GuestAddress(address), len)?;
+        let start = range.ptr_guard_mut().as_ptr();
+        // SAFETY: this only reads a constant.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) }.unsigned_abs();
+        let page = usize::try_from(page).unwrap_or(HUGE_PAGE);
+        let skipped = start.align_offset(page);
+        let (start, len) = (start.wrapping_add(skipped), len.saturating_sub(skipped));
+        if len >= page {
+            // SAFETY: the range is guest RAM, to which no Rust reference exists. If the call fails
+            // the pages merely stay.
+            unsafe { libc::madvise(start.cast(), len - len % page, libc::MADV_DONTNEED) };
         }
         Ok(())
     }

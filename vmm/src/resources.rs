@@ -6,8 +6,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use crate::boot::{self, Images};
-use crate::config::VmConfig;
+use crate::config::{Balloon, Entropy, VmConfig};
 use crate::devices::virtio::block::Disk;
+use crate::devices::virtio::net::Interface;
 use crate::memory::Ram;
 use crate::socket::Listener;
 
@@ -21,16 +22,24 @@ pub struct Resources {
 }
 
 /// The host's side of each virtio device.
+#[derive(Default)]
 pub struct Backends {
     /// In the guest's order.
     pub disks: Vec<Disk>,
+    pub interfaces: Vec<Interface>,
+    pub balloon: Option<Balloon>,
+    pub entropy: Option<Entropy>,
     /// With the guest's address.
     pub vsock: Option<(Listener, u32)>,
 }
 
 impl Backends {
     pub fn count(&self) -> usize {
-        self.disks.len() + usize::from(self.vsock.is_some())
+        self.disks.len()
+            + self.interfaces.len()
+            + usize::from(self.vsock.is_some())
+            + usize::from(self.balloon.is_some())
+            + usize::from(self.entropy.is_some())
     }
 }
 
@@ -48,6 +57,12 @@ impl Resources {
         });
         let disks = disks.collect::<Result<_>>()?;
 
+        let interfaces = config.network_interfaces.iter().map(|interface| {
+            let (id, tap) = (&interface.iface_id, &interface.host_dev_name);
+            Interface::open(interface).with_context(|| format!("network interface `{id}` ({tap})"))
+        });
+        let interfaces = interfaces.collect::<Result<_>>()?;
+
         let vsock = config.vsock.as_ref().map(|vsock| {
             let listener = Listener::bind(&vsock.uds_path).context("vsock.uds_path")?;
             anyhow::Ok((listener, vsock.guest_cid))
@@ -57,7 +72,13 @@ impl Resources {
         Ok(Self {
             ram,
             images,
-            backends: Backends { disks, vsock },
+            backends: Backends {
+                disks,
+                interfaces,
+                balloon: config.balloon.clone(),
+                entropy: config.entropy.clone(),
+                vsock,
+            },
             stats: stats.transpose().context("nested.stats_uds_path")?,
         })
     }

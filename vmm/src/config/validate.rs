@@ -41,9 +41,10 @@ impl VmConfig {
     /// Checks everything that can be checked without opening a file or asking the host.
     pub fn validate(&self) -> Result<(), ConfigError> {
         refuse([
-            ("`network-interfaces`", !self.network_interfaces.is_empty()),
-            ("`balloon`", self.balloon.is_some()),
-            ("`entropy`", self.entropy.is_some()),
+            (
+                "`free_page_hinting`",
+                self.balloon.as_ref().is_some_and(|it| it.free_page_hinting),
+            ),
             ("`logger`", self.logger.is_some()),
             ("`metrics`", self.metrics.is_some()),
             ("`mmds-config`", self.mmds_config.is_some()),
@@ -106,7 +107,6 @@ impl Drive {
     fn validate(&self) -> Result<(), ConfigError> {
         refuse([
             ("a drive's `socket`", self.socket.is_some()),
-            ("a drive's `rate_limiter`", self.rate_limiter.is_some()),
             ("`io_engine` Async", self.io_engine == IoEngine::Async),
         ])?;
         require!(

@@ -2,6 +2,7 @@
 
 pub mod bus;
 pub mod console;
+pub mod control;
 pub mod mirror;
 pub mod rtc;
 pub mod serial;

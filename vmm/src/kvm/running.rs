@@ -12,7 +12,7 @@ use super::vcpu::Vcpu;
 use crate::boot::{cmdline, fdt::Platform};
 use crate::config::VmConfig;
 use crate::events::EventLoop;
-use crate::machine::{self, Inventory, Transport};
+use crate::machine::{self, Devices, Inventory, Transport};
 use crate::memory::Ram;
 use crate::resources::{Backends, Resources};
 use crate::socket::Listener;
@@ -63,12 +63,13 @@ impl Hardware {
                 .context("cannot serve KVM's statistics")?;
         }
         let (ram, gic) = (self.vm.ram.clone(), self.gic.clone());
-        let bus = machine::assemble(self.inventory, backends, ram, gic, events)
+        let (bus, devices) = machine::assemble(self.inventory, backends, ram, gic, events)
             .context("cannot create the devices")?;
         self.vm.map_mirrors(&bus.mirrors)?;
         let threads = VcpuThreads::spawn(self.vcpus, bus, events)?;
         events.pause();
         Ok(RunningVm {
+            devices,
             statistics,
             threads,
         })
@@ -77,6 +78,7 @@ impl Hardware {
 
 /// A VM whose devices live in the caller's event loop, which must keep turning, paused or not.
 pub struct RunningVm {
+    devices: Devices,
     /// Linux has them since 5.14.
     statistics: Option<Statistics>,
     threads: VcpuThreads,
@@ -125,6 +127,10 @@ impl RunningVm {
 
     pub fn is_paused(&self) -> bool {
         self.threads.are_paused()
+    }
+
+    pub fn devices(&self) -> &Devices {
+        &self.devices
     }
 
     pub fn counters(&self) -> io::Result<TrapCounters> {

@@ -115,6 +115,14 @@ impl Buffers {
         Ok(())
     }
 
+    /// Lets the host free the memory. Returns how many pieces there were.
+    pub fn discard(self) -> Result<usize, Malformed> {
+        for &(address, len) in &self.pieces {
+            self.ram.discard(address, len)?;
+        }
+        Ok(self.pieces.len())
+    }
+
     /// Reads from a file into the guest, with one system call.
     pub fn fill_from(&mut self, file: &impl AsFd, at: Position) -> io::Result<usize> {
         self.transfer(libc::preadv2, file, at)

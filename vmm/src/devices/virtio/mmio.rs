@@ -5,6 +5,7 @@ use std::sync::Arc;
 use virtio_bindings::virtio_mmio::*;
 use virtio_queue::QueueT;
 
+use super::handle::Attached;
 use super::{Register, Signals, Virtio};
 use crate::devices::bus::Registers;
 use crate::devices::{InterruptController, copy_from};
@@ -70,6 +71,7 @@ impl Registers for MmioDevice {
             VIRTIO_MMIO_DEVICE_ID => virtio.device.kind(),
             VIRTIO_MMIO_QUEUE_NUM_MAX => virtio.selected_queue().map_or(0, QueueT::max_size).into(),
             VIRTIO_MMIO_INTERRUPT_STATUS => self.interrupt_status,
+            VIRTIO_MMIO_CONFIG_GENERATION => virtio.config_generation.into(),
             // There are no shared memory regions.
             VIRTIO_MMIO_SHM_LEN_LOW..=VIRTIO_MMIO_SHM_BASE_HIGH => u32::MAX,
             _ => shared_register(offset).map_or(0, |register| virtio.get(register)),
@@ -78,6 +80,9 @@ impl Registers for MmioDevice {
     }
 
     fn write(&mut self, offset: usize, data: &[u8]) {
+        if let Some(offset) = offset.checked_sub(VIRTIO_MMIO_CONFIG as usize) {
+            return self.virtio.device.write_config(offset, data);
+        }
         let (Ok(offset), Ok(value)) = (offset.try_into(), data.try_into().map(u32::from_le_bytes))
         else {
             return;
@@ -93,6 +98,12 @@ impl Registers for MmioDevice {
             None => return,
         };
         self.raise(signals);
+    }
+}
+
+impl Attached for MmioDevice {
+    fn virtio(&mut self) -> &mut Virtio {
+        &mut self.virtio
     }
 }
 

@@ -1,8 +1,13 @@
 //! Virtio 1.x: what all devices and both transports share.
 
+pub mod balloon;
 pub mod block;
 mod buffers;
+pub mod entropy;
+pub mod handle;
+mod limiter;
 pub mod mmio;
+pub mod net;
 pub mod pci;
 mod ring;
 #[cfg(test)]
@@ -11,6 +16,8 @@ mod testing;
 mod tests;
 pub mod vsock;
 
+use std::any::Any;
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
@@ -29,12 +36,18 @@ use crate::events::{EventSet, Watcher};
 use crate::memory::Ram;
 use ring::{Malformed, Ring};
 
-/// The token of [`Virtio::unfinished`]. Devices have all the others.
+/// The token of [`Virtio::unfinished`].
 const UNFINISHED: u32 = u32::MAX;
+/// The token by which the host says that it has changed a configuration space. Devices have those
+/// below it.
+const CONFIG_CHANGED: u32 = UNFINISHED - 1;
+
+/// Numbers, by Firecracker's names for them.
+pub type Counters = BTreeMap<&'static str, u64>;
 
 /// One kind of virtio device. Its methods run on any thread, and must not block.
 #[allow(dead_code, reason = "snapshots are the only caller of some")]
-pub trait Device: Send {
+pub trait Device: Any + Send {
     /// The specification's device ID.
     fn kind(&self) -> u32;
 
@@ -45,6 +58,12 @@ pub trait Device: Send {
 
     /// The device's configuration space.
     fn config(&self) -> Vec<u8>;
+
+    /// The driver has written to the configuration space.
+    fn write_config(&mut self, _offset: usize, _data: &[u8]) {}
+
+    /// The driver is ready, or has been restored, and has accepted these features.
+    fn activate(&mut self, _driver_features: u64) {}
 
     /// Takes note of an event on a file that the device watches. `process` follows, if the driver
     /// is running.
@@ -70,6 +89,11 @@ pub trait Device: Send {
     /// Gives a new device what `save` returned.
     fn restore(&mut self, _state: Value) -> anyhow::Result<()> {
         Ok(())
+    }
+
+    /// What it has done so far.
+    fn counters(&self) -> Counters {
+        Counters::new()
     }
 
     /// See [`crate::events::Handler::finish`].
@@ -127,6 +151,8 @@ pub struct Virtio {
     rings: Vec<Ring>,
     driver: DriverState,
     paused: bool,
+    /// Lets the driver notice a change between two reads of the configuration space.
+    config_generation: u8,
     /// Hands work that exceeded one turn to the event loop.
     unfinished: EventFd,
 }
@@ -146,6 +172,7 @@ impl Virtio {
             device,
             driver: DriverState::default(),
             paused: false,
+            config_generation: 0,
             unfinished,
         })
     }
@@ -252,6 +279,7 @@ impl Virtio {
             ring.queue
                 .set_event_idx(features & 1 << VIRTIO_RING_F_EVENT_IDX != 0);
         }
+        self.device.activate(features);
         self.process()
     }
 
@@ -300,13 +328,25 @@ impl Virtio {
             signals.rings |= u32::from(ring.wants_interrupt()) << index;
         }
         if self.rings.iter().any(Ring::ran_out_of_budget) {
-            // This fails only after 2^64 writes.
-            let _ = self.unfinished.write(1);
+            self.schedule_turn();
         }
         signals
     }
 
+    /// Has the event loop give the device a turn.
+    fn schedule_turn(&self) {
+        // This fails only after 2^64 writes.
+        let _ = self.unfinished.write(1);
+    }
+
     fn host_event(&mut self, token: u32, events: EventSet) -> Signals {
+        if token == CONFIG_CHANGED {
+            self.config_generation = self.config_generation.wrapping_add(1);
+            return Signals {
+                rings: 0,
+                config: self.driver.status & DRIVER_OK != 0,
+            };
+        }
         if token != UNFINISHED {
             self.device.host_event(token, events);
         }

@@ -1,8 +1,10 @@
 //! One virtqueue, as a device uses it.
 
 use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
 
 use virtio_queue::{Queue, QueueOwnedT, QueueT};
+use vm_memory::{Bytes, GuestAddress};
 
 use super::buffers::Buffers;
 use crate::memory::Ram;
@@ -11,6 +13,10 @@ pub const RING_SIZE: u16 = 256;
 /// The most chains taken in one go. A guest can refill a ring for ever, even by DMA, and must not
 /// keep a thread and the device's lock that way.
 const TURN_BUDGET: u16 = 2 * RING_SIZE;
+
+// Offsets in both the available and the used ring.
+const INDEX: u64 = 2;
+const ENTRIES: u64 = 4;
 
 /// The driver broke the virtio specification. The device stops until it is reset.
 #[derive(Debug, thiserror::Error)]
@@ -44,7 +50,7 @@ pub struct Ring {
     pub(super) queue: Queue,
     ram: Arc<Ram>,
     budget: u16,
-    used_this_turn: bool,
+    used_this_turn: u16,
 }
 
 impl Ring {
@@ -53,7 +59,7 @@ impl Ring {
             queue: Queue::new(RING_SIZE).expect("the size is a power of two"),
             ram,
             budget: 0,
-            used_this_turn: false,
+            used_this_turn: 0,
         }
     }
 
@@ -94,17 +100,39 @@ impl Ring {
         Err(Malformed("a descriptor chain has no end"))
     }
 
-    /// Undoes the last `pop`.
+    /// Undoes one `pop`, the latest first. The turn does not get its budget back.
     pub fn put_back(&mut self) {
         self.queue.go_to_previous_position();
-        self.budget += 1;
+    }
+
+    /// Shortens this turn, after a request that was as much work as `requests` others.
+    pub fn charge(&mut self, requests: usize) {
+        let requests = requests.try_into().unwrap_or(u16::MAX);
+        self.budget = self.budget.saturating_sub(requests);
     }
 
     /// Returns a request to the driver, with the number of bytes written to it.
     pub fn complete(&mut self, head: u16, written: usize) -> Result<(), Malformed> {
-        let written = u32::try_from(written).unwrap_or(u32::MAX);
-        self.used_this_turn = true;
-        Ok(self.queue.add_used(self.ram.view(), head, written)?)
+        self.complete_together(&[(head, written)])
+    }
+
+    /// Returns several requests so that the driver sees all or none, which `Queue` cannot do.
+    pub fn complete_together(&mut self, requests: &[(u16, usize)]) -> Result<(), Malformed> {
+        let (memory, size) = (self.ram.view(), self.queue.size());
+        let field = |offset| GuestAddress(self.queue.used_ring().saturating_add(offset));
+        let mut index = self.queue.next_used();
+        for &(head, written) in requests {
+            if head >= size {
+                return Err(virtio_queue::Error::InvalidDescriptorIndex.into());
+            }
+            let entry = [head.into(), written.try_into().unwrap_or(u32::MAX)].map(u32::to_le);
+            memory.write_obj(entry, field(ENTRIES + 8 * u64::from(index % size)))?;
+            index = index.wrapping_add(1);
+            self.used_this_turn = self.used_this_turn.saturating_add(1);
+        }
+        memory.store(index.to_le(), field(INDEX), Ordering::Release)?;
+        self.queue.set_next_used(index);
+        Ok(())
     }
 
     pub(super) fn is_misplaced(&self) -> bool {
@@ -113,7 +141,7 @@ impl Ring {
 
     pub(super) fn begin_turn(&mut self) {
         self.budget = TURN_BUDGET;
-        self.used_this_turn = false;
+        self.used_this_turn = 0;
     }
 
     pub(super) fn ran_out_of_budget(&self) -> bool {
@@ -121,11 +149,16 @@ impl Ring {
     }
 
     /// Whether the driver wants an interrupt for what this turn completed.
-    pub(super) fn wants_interrupt(&mut self) -> bool {
-        self.used_this_turn
-            && self
-                .queue
-                .needs_notification(self.ram.view())
-                .unwrap_or(true)
+    pub(super) fn wants_interrupt(&self) -> bool {
+        if self.used_this_turn == 0 || !self.queue.event_idx_enabled() {
+            return self.used_this_turn > 0;
+        }
+        // The driver must see the used index before its wish is read.
+        fence(Ordering::SeqCst);
+        let past_entries = ENTRIES + 2 * u64::from(self.queue.size());
+        let address = GuestAddress(self.queue.avail_ring().saturating_add(past_entries));
+        let wanted = self.ram.view().load(address, Ordering::Relaxed);
+        let newest = self.queue.next_used().wrapping_sub(1);
+        wanted.is_ok_and(|wanted| newest.wrapping_sub(u16::from_le(wanted)) < self.used_this_turn)
     }
 }

@@ -14,7 +14,7 @@ use crate::devices::testing::Recorder;
 use crate::devices::{from_le, halves};
 use crate::events::EventLoop;
 use crate::layout::{self, PCI_BARS, PCI_ECAM, RAM_BASE};
-use crate::machine::{Inventory, Transport, assemble};
+use crate::machine::{Devices, Inventory, Transport, assemble};
 use crate::memory::Ram;
 use crate::resources::Backends;
 
@@ -32,7 +32,7 @@ pub const MSIX_CONTROL: u64 = PCI_ECAM.base + 0x42;
 pub const SCRATCH: u64 = RAM_BASE + (1 << 20);
 pub const RAM_END: u64 = RAM_BASE + (8 << 20);
 
-const RINGS: u16 = 3;
+const RINGS: u16 = 4;
 const AVAILABLE: u64 = 0x1000;
 const USED: u64 = 0x2000;
 
@@ -57,6 +57,7 @@ pub type Buffer = (u64, usize, u16);
 
 pub struct Guest {
     pub bus: Bus,
+    pub devices: Devices,
     pub events: EventLoop,
     pub interrupts: Arc<Recorder>,
     ram: Arc<Ram>,
@@ -76,15 +77,17 @@ impl Guest {
         let interrupts = Arc::new(Recorder::default());
         let mut events = EventLoop::new().unwrap();
         let inventory = Inventory::new(false, transport, &backends).unwrap();
-        let bus = assemble(
+        let assembled = assemble(
             inventory,
             backends,
             ram.clone(),
             interrupts.clone(),
             &mut events,
         );
+        let (bus, devices) = assembled.unwrap();
         let mut guest = Self {
-            bus: bus.unwrap(),
+            bus,
+            devices,
             events,
             interrupts,
             ram,
@@ -108,7 +111,7 @@ impl Guest {
         self.store(MSIX_CONTROL, 0x8000, 2);
 
         self.set(STATUS, 0);
-        self.put(RAM_BASE, &[0; 0xc000]);
+        self.put(RAM_BASE, &[0; 0x1_0000]);
         (self.next_descriptor, self.next_used) = Default::default();
         for (select, word) in [(0, features), (1, features >> 32)] {
             self.set(DRIVER_FEATURES_SELECT, select);

@@ -4,7 +4,8 @@ use std::fs::{File, TryLockError};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use virtio_bindings::virtio_blk::{
@@ -53,12 +54,22 @@ impl Request {
         })
     }
 
+    /// The bytes that it moves to or from the disk.
+    pub(super) fn transfer_len(&self) -> usize {
+        match self.kind {
+            VIRTIO_BLK_T_IN | VIRTIO_BLK_T_OUT => self.data.len(),
+            _ => 0,
+        }
+    }
+
     fn complete(mut self, status: u32) -> Completion {
         let wrote_data = status == VIRTIO_BLK_S_OK && self.kind != VIRTIO_BLK_T_OUT;
         // `parse` kept this byte, and it lies in RAM.
         let _ = self.status.write(&status.to_le_bytes()[..1]);
         Completion {
             head: self.head,
+            kind: self.kind,
+            transferred: (status == VIRTIO_BLK_S_OK).then(|| self.transfer_len()),
             written: 1 + if wrote_data { self.data.len() } else { 0 },
         }
     }
@@ -67,22 +78,34 @@ impl Request {
 pub struct Completion {
     pub head: u16,
     pub written: usize,
+    pub kind: u32,
+    /// `None` if the request failed.
+    pub transferred: Option<usize>,
 }
 
 pub struct Disk {
     file: File,
     /// Bytes past the last whole sector are out of the guest's reach.
     pub(super) sectors: u64,
-    pub(super) read_only: bool,
-    pub(super) can_flush: bool,
+    pub(super) drive: Drive,
     /// The file lives in RAM, so no request can wait for storage.
     pub(super) in_memory: bool,
-    serial: [u8; VIRTIO_BLK_ID_BYTES as usize],
 }
 
 impl Disk {
     pub fn open(drive: &Drive) -> Result<Self> {
-        let (file, size) =
+        Self::open_after(None, drive.clone())
+    }
+
+    /// The same drive on another file, or on the same one at its present size.
+    pub fn reopen(&self, path: &Path) -> Result<Self> {
+        let mut drive = self.drive.clone();
+        drive.path_on_host = path.into();
+        Self::open_after(Some(&self.file), drive)
+    }
+
+    fn open_after(previous: Option<&File>, drive: Drive) -> Result<Self> {
+        let (mut file, size) =
             open_sized(&drive.path_on_host, !drive.is_read_only).map_err(|error| {
                 use io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
                 match error.downcast_ref().map(io::Error::kind) {
@@ -92,6 +115,13 @@ impl Disk {
                     _ => error,
                 }
             })?;
+        let identity = |file: &File| file.metadata().map(|meta| (meta.dev(), meta.ino()));
+        if let Some(previous) = previous
+            && identity(previous)? == identity(&file)?
+        {
+            // A duplicate shares the lock, with which a new opening would clash.
+            file = previous.try_clone()?;
+        }
         let lock = if drive.is_read_only {
             file.try_lock_shared()
         } else {
@@ -108,16 +138,20 @@ impl Disk {
             "this is a qcow2 image, and drives are raw; convert it with `qemu-img convert -O raw`"
         );
 
-        let mut serial = [0; VIRTIO_BLK_ID_BYTES as usize];
-        copy_from(drive.drive_id.as_bytes(), 0, &mut serial);
         Ok(Self {
             sectors: size / SECTOR,
-            read_only: drive.is_read_only,
-            can_flush: drive.cache_type == CacheType::Writeback,
             in_memory: is_in_memory(&file)?,
-            serial,
+            drive,
             file,
         })
+    }
+
+    pub fn id(&self) -> &str {
+        &self.drive.drive_id
+    }
+
+    pub(super) fn can_flush(&self) -> bool {
+        self.drive.cache_type == CacheType::Writeback
     }
 
     /// Runs a request, however long it takes.
@@ -148,11 +182,13 @@ impl Disk {
         let mut data = request.data.clone();
         let transfer = match request.kind {
             VIRTIO_BLK_T_IN => Buffers::fill_from,
-            VIRTIO_BLK_T_OUT if self.read_only => return Ok(VIRTIO_BLK_S_IOERR),
+            VIRTIO_BLK_T_OUT if self.drive.is_read_only => return Ok(VIRTIO_BLK_S_IOERR),
             VIRTIO_BLK_T_OUT => Buffers::send_to,
             VIRTIO_BLK_T_FLUSH => return self.file.sync_data().map(|()| VIRTIO_BLK_S_OK),
             VIRTIO_BLK_T_GET_ID => {
-                let written = data.write(&self.serial);
+                let mut serial = [0; VIRTIO_BLK_ID_BYTES as usize];
+                copy_from(self.id().as_bytes(), 0, &mut serial);
+                let written = data.write(&serial);
                 return Ok(written.map_or(VIRTIO_BLK_S_IOERR, |()| VIRTIO_BLK_S_OK));
             }
             _ => return Ok(VIRTIO_BLK_S_UNSUPP),

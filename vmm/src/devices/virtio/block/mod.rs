@@ -11,31 +11,81 @@ mod worker;
 use std::io;
 use std::sync::Arc;
 
-use virtio_bindings::virtio_blk::{VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX};
+use serde_json::Value;
+use virtio_bindings::virtio_blk::{
+    VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN,
+    VIRTIO_BLK_T_OUT,
+};
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
-use super::Device;
+use super::limiter::Limiter;
 use super::ring::{Malformed, RING_SIZE, Ring};
+use super::{Counters, Device};
+use crate::config::RateLimiter;
 use crate::events::Watcher;
 pub use disk::Disk;
-use disk::Request;
-use worker::Worker;
+use disk::{Completion, Request};
+use worker::{Job, Worker};
+
+#[derive(Default)]
+struct Tally {
+    reads: u64,
+    read_bytes: u64,
+    writes: u64,
+    written_bytes: u64,
+    flushes: u64,
+    failures: u64,
+}
 
 pub struct Block {
     disk: Arc<Disk>,
     worker: Worker,
     /// Requests given to the worker and not yet returned to the driver.
     in_flight: u16,
+    limiter: Limiter,
+    tally: Tally,
 }
 
 impl Block {
     pub fn new(disk: Disk, watcher: Watcher) -> io::Result<Self> {
-        let disk = Arc::new(disk);
         Ok(Self {
-            worker: Worker::spawn(disk.clone(), watcher)?,
-            disk,
+            limiter: Limiter::new(disk.drive.rate_limiter, &watcher)?,
+            worker: Worker::spawn(watcher)?,
+            disk: Arc::new(disk),
             in_flight: 0,
+            tally: Tally::default(),
         })
+    }
+
+    pub fn disk(&self) -> Arc<Disk> {
+        self.disk.clone()
+    }
+
+    /// Requests already taken still go to the old disk.
+    pub fn replace_disk(&mut self, disk: Disk) {
+        self.disk = Arc::new(disk);
+    }
+
+    pub fn update_limiter(&mut self, config: Option<&RateLimiter>) {
+        self.limiter.update(config);
+    }
+
+    fn complete(&mut self, done: Completion, ring: &mut Ring) -> Result<(), Malformed> {
+        let tally = &mut self.tally;
+        match (done.kind, done.transferred) {
+            (_, None) => tally.failures += 1,
+            (VIRTIO_BLK_T_IN, Some(len)) => {
+                tally.reads += 1;
+                tally.read_bytes += len as u64;
+            }
+            (VIRTIO_BLK_T_OUT, Some(len)) => {
+                tally.writes += 1;
+                tally.written_bytes += len as u64;
+            }
+            (VIRTIO_BLK_T_FLUSH, _) => tally.flushes += 1,
+            _ => {}
+        }
+        ring.complete(done.head, done.written)
     }
 }
 
@@ -46,8 +96,8 @@ impl Device for Block {
 
     fn features(&self) -> u64 {
         1 << VIRTIO_BLK_F_SEG_MAX
-            | u64::from(self.disk.read_only) << VIRTIO_BLK_F_RO
-            | u64::from(self.disk.can_flush) << VIRTIO_BLK_F_FLUSH
+            | u64::from(self.disk.drive.is_read_only) << VIRTIO_BLK_F_RO
+            | u64::from(self.disk.can_flush()) << VIRTIO_BLK_F_FLUSH
     }
 
     fn ring_count(&self) -> usize {
@@ -70,18 +120,24 @@ impl Device for Block {
         if self.in_flight > 0 {
             for done in self.worker.take_completions() {
                 self.in_flight -= 1;
-                ring.complete(done.head, done.written)?;
+                self.complete(done, ring)?;
             }
         }
         // Only a driver that reuses descriptors in flight can reach this limit.
         while self.in_flight < RING_SIZE
             && let Some(chain) = ring.pop()?
         {
-            match self.disk.try_execute(Request::parse(chain)?) {
-                Ok(done) => ring.complete(done.head, done.written)?,
+            let request = Request::parse(chain)?;
+            if !self.limiter.admit(request.transfer_len()) {
+                ring.put_back();
+                break;
+            }
+            match self.disk.try_execute(request) {
+                Ok(done) => self.complete(done, ring)?,
                 Err(request) => {
                     self.in_flight += 1;
-                    self.worker.submit(request);
+                    let disk = self.disk();
+                    self.worker.submit(Job { disk, request });
                 }
             }
         }
@@ -97,16 +153,36 @@ impl Device for Block {
     fn quiesce(&mut self, rings: &mut [Ring]) -> Result<(), Malformed> {
         let waiting = self.worker.recall().into_iter();
         let mut completions = self.worker.take_completions();
-        completions.extend(waiting.map(|request| self.disk.execute(request)));
+        completions.extend(waiting.map(Job::run));
         self.in_flight = 0;
         completions
             .into_iter()
-            .try_for_each(|done| rings[0].complete(done.head, done.written))
+            .try_for_each(|done| self.complete(done, &mut rings[0]))
+    }
+
+    fn save(&self) -> Value {
+        self.limiter.save()
+    }
+
+    fn restore(&mut self, state: Value) -> anyhow::Result<()> {
+        self.limiter.restore(state)
+    }
+
+    fn counters(&self) -> Counters {
+        Counters::from([
+            ("read_count", self.tally.reads),
+            ("read_bytes", self.tally.read_bytes),
+            ("write_count", self.tally.writes),
+            ("write_bytes", self.tally.written_bytes),
+            ("flush_count", self.tally.flushes),
+            ("execute_fails", self.tally.failures),
+            ("rate_limiter_throttled_events", self.limiter.throttled),
+        ])
     }
 
     fn finish(&mut self) {
-        for request in self.worker.recall() {
-            self.disk.execute(request);
+        for job in self.worker.recall() {
+            job.run();
         }
     }
 }

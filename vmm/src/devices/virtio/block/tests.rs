@@ -53,7 +53,7 @@ pub fn drive(
     disk.in_memory = location == Location::Memory;
     let backends = Backends {
         disks: vec![disk],
-        vsock: None,
+        ..Default::default()
     };
     (Guest::new(transport, backends), file)
 }

@@ -7,9 +7,21 @@ use std::{io, mem, thread};
 use super::disk::{Completion, Disk, Request};
 use crate::events::{Watcher, lock};
 
+/// A request, with the disk that the drive had when the guest made it.
+pub struct Job {
+    pub disk: Arc<Disk>,
+    pub request: Request,
+}
+
+impl Job {
+    pub fn run(self) -> Completion {
+        self.disk.execute(self.request)
+    }
+}
+
 #[derive(Default)]
 struct State {
-    waiting: VecDeque<Request>,
+    waiting: VecDeque<Job>,
     busy: bool,
     done: Vec<Completion>,
     closed: bool,
@@ -34,11 +46,11 @@ impl Shared {
         self.changed.notify_all();
     }
 
-    fn next_request(&self) -> Option<Request> {
+    fn next_job(&self) -> Option<Job> {
         let mut state = self.wait_until(|state| state.closed || !state.waiting.is_empty());
-        let request = state.waiting.pop_front()?;
+        let job = state.waiting.pop_front()?;
         state.busy = true;
-        Some(request)
+        Some(job)
     }
 }
 
@@ -46,12 +58,12 @@ pub struct Worker(Arc<Shared>);
 
 impl Worker {
     /// After each request the thread runs the device itself, through `watcher`.
-    pub fn spawn(disk: Arc<Disk>, watcher: Watcher) -> io::Result<Self> {
+    pub fn spawn(watcher: Watcher) -> io::Result<Self> {
         let worker = Self(Arc::default());
         let shared = worker.0.clone();
         thread::Builder::new().name("disk".into()).spawn(move || {
-            while let Some(request) = shared.next_request() {
-                let completion = disk.execute(request);
+            while let Some(job) = shared.next_job() {
+                let completion = job.run();
                 shared.update(|state| {
                     state.done.push(completion);
                     state.busy = false;
@@ -62,8 +74,8 @@ impl Worker {
         Ok(worker)
     }
 
-    pub fn submit(&self, request: Request) {
-        self.0.update(|state| state.waiting.push_back(request));
+    pub fn submit(&self, job: Job) {
+        self.0.update(|state| state.waiting.push_back(job));
     }
 
     pub fn take_completions(&self) -> Vec<Completion> {
@@ -71,7 +83,7 @@ impl Worker {
     }
 
     /// Waits for the request in progress, and takes back those that have not started.
-    pub fn recall(&self) -> VecDeque<Request> {
+    pub fn recall(&self) -> VecDeque<Job> {
         let waiting = mem::take(&mut lock(&self.0.state).waiting);
         drop(self.0.wait_until(|state| !state.busy));
         waiting

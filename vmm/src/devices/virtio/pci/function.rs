@@ -6,6 +6,7 @@ use super::bar;
 use super::config_space::ConfigSpace;
 use super::msix::{self, MsixTable};
 use crate::devices::bus::Registers;
+use crate::devices::virtio::handle::Attached;
 use crate::devices::virtio::{Register, Signals, Virtio};
 use crate::devices::{InterruptController, copy_from, from_le, halves};
 use crate::events::{EventSet, Handler};
@@ -17,6 +18,7 @@ const NO_VECTOR: u16 = 0xffff;
 const CONFIG_VECTOR: u32 = 0x10;
 const QUEUE_COUNT: u32 = 0x12;
 const STATUS: u32 = 0x14;
+const CONFIG_GENERATION: u32 = 0x15;
 const QUEUE_VECTOR: u32 = 0x1a;
 
 fn shared_register(offset: u32) -> Option<Register> {
@@ -99,6 +101,7 @@ impl PciFunction {
     fn read_field(&mut self, offset: u32) -> u64 {
         match offset {
             CONFIG_VECTOR => self.config_vector.into(),
+            CONFIG_GENERATION => self.virtio.config_generation.into(),
             QUEUE_COUNT => self.ring_vectors.len() as u64,
             QUEUE_VECTOR => self
                 .selected_ring_vector()
@@ -158,6 +161,10 @@ impl Registers for PciFunction {
                 self.msix.write(offset - bar::MSIX_TABLE as usize, data);
                 self.raise(Signals::default());
             }
+            bar::DEVICE.. => {
+                let device = &mut self.virtio.device;
+                device.write_config(offset - bar::DEVICE as usize, data);
+            }
             field => {
                 for (word, at) in data.chunks(4).zip([field, field + 4]) {
                     let signals = self.write_field(at, halves(from_le(word)).0);
@@ -165,6 +172,12 @@ impl Registers for PciFunction {
                 }
             }
         }
+    }
+}
+
+impl Attached for PciFunction {
+    fn virtio(&mut self) -> &mut Virtio {
+        &mut self.virtio
     }
 }
 

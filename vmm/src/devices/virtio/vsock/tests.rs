@@ -33,8 +33,8 @@ impl Driver {
     fn new(rx_buffers: u64) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let backends = Backends {
-            disks: Vec::new(),
             vsock: Some((Listener::bind(&dir.path().join("v")).unwrap(), 3)),
+            ..Default::default()
         };
         let mut driver = Self {
             guest: Guest::new(Transport::Pci, backends),
