@@ -18,5 +18,7 @@ mod layout;
 mod machine;
 mod memory;
 mod resources;
+#[allow(dead_code, reason = "the API is its only caller")]
+mod snapshot;
 mod socket;
 pub mod stats;

@@ -25,7 +25,7 @@ use crate::memory::Ram;
 use crate::resources::Backends;
 
 /// How the guest reaches virtio devices.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Transport {
     Mmio,
     Pci,

@@ -1,6 +1,8 @@
 //! Guest RAM.
 
-use std::{fs, io};
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result};
 use vm_memory::{
@@ -112,6 +114,30 @@ impl Ram {
 
     pub fn host_address(&self) -> *mut u8 {
         self.mapping.as_ptr().wrapping_add(self.padding)
+    }
+
+    /// Makes RAM a private copy of the start of `file`, which must be at least as long and must
+    /// not change. The host reads each page when it is first used.
+    pub fn map_copy_on_write(&mut self, file: &File) -> Result<()> {
+        let (start, fd) = (self.host_address().cast(), file.as_raw_fd());
+        let protection = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE;
+        // SAFETY: this replaces only part of our own mapping, which `&mut self` shows to be unused.
+        if unsafe { libc::mmap(start, self.len, protection, flags, fd, 0) } == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error())
+                .context("cannot map it; load it with huge_pages Transparent, which copies it");
+        }
+        Ok(())
+    }
+
+    /// RAM as plain bytes.
+    ///
+    /// # Safety
+    ///
+    /// No vCPU or device may run while the result is in use.
+    pub unsafe fn bytes(&self) -> &[u8] {
+        // SAFETY: the range is mapped, and the caller promises that nothing writes to it.
+        unsafe { std::slice::from_raw_parts(self.host_address(), self.len) }
     }
 
     /// RAM as plain bytes, which it is until a guest or a device shares it.

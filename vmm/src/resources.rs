@@ -34,21 +34,7 @@ pub struct Backends {
 }
 
 impl Backends {
-    pub fn count(&self) -> usize {
-        self.disks.len()
-            + self.interfaces.len()
-            + usize::from(self.vsock.is_some())
-            + usize::from(self.balloon.is_some())
-            + usize::from(self.entropy.is_some())
-    }
-}
-
-impl Resources {
     pub fn open(config: &VmConfig) -> Result<Self> {
-        let machine = &config.machine_config;
-        let mut ram = Ram::allocate(machine.mem_size_mib, machine.huge_pages)?;
-        let images = boot::load(&config.boot_source, ram.bytes_mut())?;
-
         let mut drives: Vec<_> = config.drives.iter().collect();
         drives.sort_by_key(|drive| !drive.is_root_device);
         let disks = drives.into_iter().map(|drive| {
@@ -68,20 +54,41 @@ impl Resources {
             anyhow::Ok((listener, vsock.guest_cid))
         });
         let vsock = vsock.transpose()?;
-        let stats = config.nested.stats_uds_path.as_deref().map(Listener::bind);
+        Ok(Self {
+            disks,
+            interfaces,
+            balloon: config.balloon.clone(),
+            entropy: config.entropy.clone(),
+            vsock,
+        })
+    }
+
+    pub fn count(&self) -> usize {
+        self.disks.len()
+            + self.interfaces.len()
+            + usize::from(self.vsock.is_some())
+            + usize::from(self.balloon.is_some())
+            + usize::from(self.entropy.is_some())
+    }
+}
+
+impl Resources {
+    pub fn open(config: &VmConfig) -> Result<Self> {
+        let machine = &config.machine_config;
+        let mut ram = Ram::allocate(machine.mem_size_mib, machine.huge_pages)?;
+        let images = boot::load(&config.boot_source, ram.bytes_mut())?;
         Ok(Self {
             ram,
             images,
-            backends: Backends {
-                disks,
-                interfaces,
-                balloon: config.balloon.clone(),
-                entropy: config.entropy.clone(),
-                vsock,
-            },
-            stats: stats.transpose().context("nested.stats_uds_path")?,
+            backends: Backends::open(config)?,
+            stats: bind_stats(config)?,
         })
     }
+}
+
+pub fn bind_stats(config: &VmConfig) -> Result<Option<Listener>> {
+    let stats = config.nested.stats_uds_path.as_deref().map(Listener::bind);
+    stats.transpose().context("nested.stats_uds_path")
 }
 
 /// Opens a regular file or a block device, and finds its size. Opening a FIFO could block for ever.

@@ -1,6 +1,10 @@
 //! Routes the guest's memory-mapped accesses to devices.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 use super::mirror::Mirror;
 use crate::events::lock;
@@ -11,12 +15,20 @@ pub trait Registers: Send {
     /// `data` starts out zeroed.
     fn read(&mut self, offset: usize, data: &mut [u8]);
     fn write(&mut self, offset: usize, data: &[u8]);
+
+    /// The paused device's state. It is stored, so `restore` must keep reading what earlier
+    /// releases wrote.
+    fn save(&self) -> Value;
+    /// Gives a new, paused device what `save` returned.
+    fn restore(&mut self, state: Value) -> Result<()>;
 }
 
 /// Registers that do their own locking.
 pub trait SharedRegisters: Send + Sync {
     fn read(&self, offset: usize, data: &mut [u8]);
     fn write(&self, offset: usize, data: &[u8]);
+    fn save(&self) -> Value;
+    fn restore(&self, state: Value) -> Result<()>;
 }
 
 impl<R: Registers> SharedRegisters for Mutex<R> {
@@ -26,6 +38,14 @@ impl<R: Registers> SharedRegisters for Mutex<R> {
 
     fn write(&self, offset: usize, data: &[u8]) {
         lock(self).write(offset, data);
+    }
+
+    fn save(&self) -> Value {
+        lock(self).save()
+    }
+
+    fn restore(&self, state: Value) -> Result<()> {
+        lock(self).restore(state)
     }
 }
 
@@ -59,5 +79,25 @@ impl Bus {
         if let Some((device, offset)) = self.find(address) {
             device.write(offset, data);
         }
+    }
+
+    /// The state of every device, by its address.
+    pub fn save(&self) -> BTreeMap<u64, Value> {
+        let devices = self.devices.iter();
+        devices.map(|(at, each)| (at.base, each.save())).collect()
+    }
+
+    pub fn restore(&self, mut states: BTreeMap<u64, Value>) -> Result<()> {
+        for (Region { base, .. }, device) in &self.devices {
+            let state = states.remove(base).context("the snapshot lacks it");
+            state
+                .and_then(|state| device.restore(state))
+                .with_context(|| format!("cannot restore the device at {base:#x}"))?;
+        }
+        ensure!(
+            states.is_empty(),
+            "the snapshot has devices that its configuration lacks"
+        );
+        Ok(())
     }
 }

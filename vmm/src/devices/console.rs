@@ -40,6 +40,11 @@ impl Output {
         }
     }
 
+    /// Another way to the same file, without this one's backlog.
+    pub fn try_clone(&self) -> io::Result<Self> {
+        self.file.try_clone().map(Self::new)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.backlog.is_empty()
     }

@@ -1,8 +1,25 @@
 //! The PL031 real-time clock. It has no interrupt.
 
-use vm_superio::rtc_pl031::NoEvents;
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use vm_superio::rtc_pl031::{NoEvents, RtcState};
 
 use super::bus::Registers;
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "RtcState")]
+struct Fields {
+    lr: u32,
+    /// From the host's clock, so a restored clock has kept time.
+    offset: i64,
+    mr: u32,
+    imsc: u32,
+    ris: u32,
+}
+
+#[derive(Serialize)]
+struct Saved(#[serde(with = "Fields")] RtcState);
 
 #[derive(Default)]
 pub struct Rtc(vm_superio::Rtc<NoEvents>);
@@ -18,5 +35,14 @@ impl Registers for Rtc {
         if let (Ok(offset), Ok(word)) = (offset.try_into(), data.try_into()) {
             self.0.write(offset, word);
         }
+    }
+
+    fn save(&self) -> Value {
+        json!(Saved(self.0.state()))
+    }
+
+    fn restore(&mut self, state: Value) -> Result<()> {
+        self.0 = vm_superio::Rtc::from_state(&Fields::deserialize(state)?, NoEvents);
+        Ok(())
     }
 }

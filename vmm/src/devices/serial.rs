@@ -6,8 +6,10 @@ use std::io::{self, Read};
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use vm_superio::Trigger;
-use vm_superio::serial::NoEvents;
+use vm_superio::serial::{NoEvents, SerialState};
 use vmm_sys_util::timerfd::TimerFd;
 
 use super::InterruptController;
@@ -24,6 +26,25 @@ const INPUT: u32 = 0;
 const FLUSH_TIMER: u32 = 1;
 const ONCE_READABLE: EventSet = EventSet::IN.union(EventSet::ONE_SHOT);
 
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "SerialState")]
+struct Fields {
+    baud_divisor_low: u8,
+    baud_divisor_high: u8,
+    interrupt_enable: u8,
+    interrupt_identification: u8,
+    line_control: u8,
+    line_status: u8,
+    modem_control: u8,
+    modem_status: u8,
+    scratch: u8,
+    in_buffer: Vec<u8>,
+}
+
+#[derive(Serialize)]
+struct Saved(#[serde(with = "Fields")] SerialState);
+
+#[derive(Clone)]
 struct Line(Arc<dyn InterruptController>);
 
 impl Trigger for Line {
@@ -127,6 +148,18 @@ impl Registers for Serial {
             self.uart.writer_mut().send();
         }
         self.flush_later();
+    }
+
+    fn save(&self) -> Value {
+        json!(Saved(self.uart.state()))
+    }
+
+    fn restore(&mut self, state: Value) -> anyhow::Result<()> {
+        let state = Fields::deserialize(state)?;
+        let line = self.uart.interrupt_evt().clone();
+        let output = self.uart.writer().try_clone()?;
+        self.uart = vm_superio::Serial::from_state(&state, line, NoEvents, output)?;
+        Ok(())
     }
 }
 

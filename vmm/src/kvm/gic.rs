@@ -21,8 +21,8 @@ use crate::machine::{Inventory, Transport};
 pub struct Gic {
     vm: Arc<Vm>,
     vcpus: usize,
-    gic: KvmDevice,
-    its: Option<KvmDevice>,
+    pub gic: KvmDevice,
+    pub its: Option<KvmDevice>,
 }
 
 impl Gic {
@@ -99,7 +99,7 @@ impl InterruptController for Gic {
     }
 }
 
-struct KvmDevice(DeviceFd);
+pub struct KvmDevice(DeviceFd);
 
 impl KvmDevice {
     fn create(vm: &VmFd, type_: u32) -> Result<Self, Error> {
@@ -110,20 +110,38 @@ impl KvmDevice {
         vm.create_device(&mut request).map(Self)
     }
 
-    fn set<T>(&self, group: u32, attribute: u32, value: &T) -> Result<(), Error> {
+    /// An attribute of at most 64 bits.
+    pub fn get(&self, group: u32, attribute: u64) -> Result<u64, Error> {
+        let mut value = 0;
+        let mut request = kvm_device_attr {
+            flags: 0,
+            group,
+            attr: attribute,
+            addr: &raw mut value as u64,
+        };
+        // SAFETY: no attribute of the GIC or the ITS is wider than `value`.
+        unsafe { self.0.get_device_attr(&mut request) }?;
+        Ok(value)
+    }
+
+    pub fn set<T>(&self, group: u32, attribute: u64, value: &T) -> Result<(), Error> {
         self.0.set_device_attr(&kvm_device_attr {
             flags: 0,
             group,
-            attr: attribute.into(),
+            attr: attribute,
             addr: std::ptr::from_ref(value) as u64,
         })
     }
 
     fn place(&self, part: u32, region: Region) -> Result<(), Error> {
-        self.set(KVM_DEV_ARM_VGIC_GRP_ADDR, part, &region.base)
+        self.set(KVM_DEV_ARM_VGIC_GRP_ADDR, part.into(), &region.base)
+    }
+
+    pub fn control(&self, command: u32) -> Result<(), Error> {
+        self.set(KVM_DEV_ARM_VGIC_GRP_CTRL, command.into(), &())
     }
 
     fn initialise(&self) -> Result<(), Error> {
-        self.set(KVM_DEV_ARM_VGIC_GRP_CTRL, KVM_DEV_ARM_VGIC_CTRL_INIT, &())
+        self.control(KVM_DEV_ARM_VGIC_CTRL_INIT)
     }
 }

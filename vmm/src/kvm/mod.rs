@@ -1,10 +1,12 @@
 //! Every call into KVM.
 
 mod gic;
+mod gic_state;
 pub mod host;
 mod running;
 mod threads;
 mod vcpu;
+mod vcpu_state;
 
 use std::sync::{Arc, OnceLock};
 

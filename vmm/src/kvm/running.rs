@@ -1,9 +1,10 @@
 //! A VM from its start to its end.
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::Vm;
 use super::gic::Gic;
@@ -14,7 +15,9 @@ use crate::config::VmConfig;
 use crate::events::EventLoop;
 use crate::machine::{self, Devices, Inventory, Transport};
 use crate::memory::Ram;
-use crate::resources::{Backends, Resources};
+use crate::resources::{self, Backends, Resources};
+use crate::snapshot::state::MachineState;
+use crate::snapshot::{Destination, Snapshot};
 use crate::socket::Listener;
 use crate::stats::TrapCounters;
 use crate::stats::server::{Statistics, StatsServer};
@@ -72,6 +75,9 @@ impl Hardware {
             devices,
             statistics,
             threads,
+            gic: self.gic,
+            vm: self.vm,
+            transport: self.inventory.transport,
         })
     }
 }
@@ -82,6 +88,9 @@ pub struct RunningVm {
     /// Linux has them since 5.14.
     statistics: Option<Statistics>,
     threads: VcpuThreads,
+    gic: Arc<Gic>,
+    vm: Arc<Vm>,
+    transport: Transport,
 }
 
 #[allow(dead_code, reason = "the API is their only caller")]
@@ -112,6 +121,54 @@ impl RunningVm {
             events.all_or_nothing(|events| hardware.complete(host.backends, host.stats, events))?;
         vm.resume(events);
         Ok(vm)
+    }
+
+    /// The result is paused. A failure leaves `events` as it was.
+    pub fn restore(snapshot: Snapshot, events: &mut EventLoop) -> Result<Self> {
+        let (config, state) = (&snapshot.config, snapshot.machine);
+        let backends = Backends::open(config)?;
+        let stats = resources::bind_stats(config)?;
+        let serial = cmdline::wants_console(config);
+        let inventory = Inventory::new(serial, snapshot.transport, &backends)?;
+        let hardware = Hardware::create(config, snapshot.ram, inventory)?;
+        for (vcpu, saved) in hardware.vcpus.iter().zip(&state.vcpus) {
+            vcpu.restore(saved)
+                .with_context(|| format!("cannot restore vCPU {}", vcpu.index))?;
+        }
+        let gic = &hardware.gic;
+        gic.restore(&state.gic).context("cannot restore the GIC")?;
+        events.all_or_nothing(|events| {
+            let vm = hardware.complete(backends, stats, events)?;
+            vm.threads.bus().restore(state.devices)?;
+            vm.threads.vcpus()[0]
+                .restore_counters(&state.vcpus[0])
+                .context("cannot restore the guest's clock")?;
+            Ok(vm)
+        })
+    }
+
+    /// `config` must describe the devices as they are now.
+    pub fn snapshot(&self, config: &VmConfig, state: &Path, memory: &Path) -> Result<()> {
+        ensure!(
+            self.is_paused(),
+            "the VM is not paused; pause it with PATCH /vm"
+        );
+        let destination = Destination::create(config, state, memory)?;
+        let (mut vcpus, mut mpidrs) = (Vec::new(), Vec::new());
+        for vcpu in self.threads.vcpus() {
+            let saved = vcpu.save();
+            vcpus.push(saved.with_context(|| format!("cannot save vCPU {}", vcpu.index))?);
+            mpidrs.push(vcpu.mpidr()?);
+        }
+        let gic = self.gic.save(&mpidrs, config.nested.el2);
+        let machine = MachineState {
+            vcpus,
+            gic: gic.context("cannot save the GIC")?,
+            devices: self.threads.bus().save(),
+        };
+        // SAFETY: the VM is paused, and cannot be resumed while `self` is borrowed.
+        let ram = unsafe { self.vm.ram.bytes() };
+        destination.write(config, self.transport, machine, ram)
     }
 
     /// Stops the vCPUs, then the devices. The guest's clock runs on.

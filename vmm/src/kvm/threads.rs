@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 use std::{io, ptr};
 
@@ -147,7 +147,16 @@ impl VcpuThreads {
     /// completes an access to a device before it looks for a kick.
     pub fn pause(&self) {
         self.interrupt(Order::Pause);
-        self.shared.vcpus.iter().for_each(|vcpu| drop(lock(vcpu)));
+        drop(self.vcpus());
+    }
+
+    /// Waits for a pause, unless there is one.
+    pub fn vcpus(&self) -> Vec<MutexGuard<'_, Vcpu>> {
+        self.shared.vcpus.iter().map(lock).collect()
+    }
+
+    pub fn bus(&self) -> &Bus {
+        &self.shared.bus
     }
 
     pub fn resume(&self) {

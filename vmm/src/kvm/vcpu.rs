@@ -28,11 +28,21 @@ const KVM_GET_STATS_FD: u64 = ioctl_expr(_IOC_NONE, KVMIO, 0xce, 0);
 
 const X0: u64 = core_register(offset_of!(user_pt_regs, regs));
 const PC: u64 = core_register(offset_of!(user_pt_regs, pc));
-const MPIDR_EL1: u64 = KVM_REG_ARM64 | KVM_REG_SIZE_U64 | KVM_REG_ARM64_SYSREG as u64 | 0xc005;
-const SVE_LENGTHS: u64 = KVM_REG_ARM64 | KVM_REG_SIZE_U512 | KVM_REG_ARM64_SVE as u64 | 0xffff;
+const MPIDR_EL1: u64 = system_register(3, 0, 0, 0, 5);
+pub const SVE_LENGTHS: u64 = KVM_REG_ARM64 | KVM_REG_SIZE_U512 | KVM_REG_ARM64_SVE as u64 | 0xffff;
 
 const fn core_register(offset: usize) -> u64 {
     KVM_REG_ARM64 | KVM_REG_SIZE_U64 | KVM_REG_ARM_CORE as u64 | (offset as u64 / 4)
+}
+
+/// A system register's number, as the architecture gives it.
+pub const fn encoding(op0: u64, op1: u64, crn: u64, crm: u64, op2: u64) -> u64 {
+    op0 << 14 | op1 << 11 | crn << 7 | crm << 3 | op2
+}
+
+pub const fn system_register(op0: u64, op1: u64, crn: u64, crm: u64, op2: u64) -> u64 {
+    let class = KVM_REG_ARM64 | KVM_REG_SIZE_U64 | KVM_REG_ARM64_SYSREG as u64;
+    class | encoding(op0, op1, crn, crm, op2)
 }
 
 /// Why [`Vcpu::run`] returned.
@@ -44,7 +54,7 @@ pub enum Stop {
 }
 
 pub struct Vcpu {
-    fd: VcpuFd,
+    pub fd: VcpuFd,
     pub index: u32,
     _vm: Arc<Vm>,
 }

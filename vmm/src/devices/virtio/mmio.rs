@@ -2,10 +2,13 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use virtio_bindings::virtio_mmio::*;
 use virtio_queue::QueueT;
 
 use super::handle::Attached;
+use super::state::VirtioState;
 use super::{Register, Signals, Virtio};
 use crate::devices::bus::Registers;
 use crate::devices::{InterruptController, copy_from};
@@ -15,6 +18,12 @@ pub struct MmioDevice {
     virtio: Virtio,
     interrupts: Arc<dyn InterruptController>,
     spi: u32,
+    interrupt_status: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    virtio: VirtioState,
     interrupt_status: u32,
 }
 
@@ -98,6 +107,19 @@ impl Registers for MmioDevice {
             None => return,
         };
         self.raise(signals);
+    }
+
+    fn save(&self) -> Value {
+        json!(Saved {
+            virtio: self.virtio.save(),
+            interrupt_status: self.interrupt_status,
+        })
+    }
+
+    fn restore(&mut self, state: Value) -> anyhow::Result<()> {
+        let saved = Saved::deserialize(state)?;
+        self.interrupt_status = saved.interrupt_status;
+        self.virtio.restore(saved.virtio)
     }
 }
 

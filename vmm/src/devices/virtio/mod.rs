@@ -10,6 +10,7 @@ pub mod mmio;
 pub mod net;
 pub mod pci;
 mod ring;
+mod state;
 #[cfg(test)]
 mod testing;
 #[cfg(test)]
@@ -46,7 +47,6 @@ const CONFIG_CHANGED: u32 = UNFINISHED - 1;
 pub type Counters = BTreeMap<&'static str, u64>;
 
 /// One kind of virtio device. Its methods run on any thread, and must not block.
-#[allow(dead_code, reason = "snapshots are the only caller of some")]
 pub trait Device: Any + Send {
     /// The specification's device ID.
     fn kind(&self) -> u32;
@@ -136,7 +136,7 @@ impl Signals {
 }
 
 /// What the driver has written, the rings apart.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
 struct DriverState {
     status: u32,
     features: u64,

@@ -2,11 +2,15 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
 use super::bar;
 use super::config_space::ConfigSpace;
 use super::msix::{self, MsixTable};
 use crate::devices::bus::Registers;
 use crate::devices::virtio::handle::Attached;
+use crate::devices::virtio::state::VirtioState;
 use crate::devices::virtio::{Register, Signals, Virtio};
 use crate::devices::{InterruptController, copy_from, from_le, halves};
 use crate::events::{EventSet, Handler};
@@ -46,6 +50,16 @@ pub struct PciFunction {
     interrupts: Arc<dyn InterruptController>,
     slot: u32,
     config: ConfigSpace,
+    msix: MsixTable,
+    config_vector: u16,
+    ring_vectors: Vec<u16>,
+    isr: u8,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    virtio: VirtioState,
+    config: Vec<u8>,
     msix: MsixTable,
     config_vector: u16,
     ring_vectors: Vec<u16>,
@@ -172,6 +186,32 @@ impl Registers for PciFunction {
                 }
             }
         }
+    }
+
+    fn save(&self) -> Value {
+        json!(Saved {
+            virtio: self.virtio.save(),
+            config: self.config.bytes().into(),
+            msix: self.msix.clone(),
+            config_vector: self.config_vector,
+            ring_vectors: self.ring_vectors.clone(),
+            isr: self.isr,
+        })
+    }
+
+    fn restore(&mut self, state: Value) -> anyhow::Result<()> {
+        let saved = Saved::deserialize(state)?;
+        self.config.write(0, &saved.config);
+        anyhow::ensure!(
+            self.config.bytes() == saved.config
+                && self.ring_vectors.len() == saved.ring_vectors.len(),
+            "the snapshot has another kind of PCI function here"
+        );
+        self.msix = saved.msix;
+        self.config_vector = saved.config_vector;
+        self.ring_vectors = saved.ring_vectors;
+        self.isr = saved.isr;
+        self.virtio.restore(saved.virtio)
     }
 }
 

@@ -8,6 +8,9 @@ use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
 use crate::devices::bus::{Bus, SharedRegisters};
 use crate::devices::mirror::Mirror;
 use crate::events::lock;
@@ -76,6 +79,16 @@ struct Ecam {
     mirror: Arc<Mirror>,
 }
 
+impl Ecam {
+    /// Updates the copies of a function's configuration. The caller holds its lock.
+    fn publish(&self, index: usize, function: &PciFunction) {
+        let config = function.config();
+        self.mirror.update(index * SLOT_LEN, config.bytes());
+        let bar = config.decoded_bar().unwrap_or(NOT_DECODED);
+        self.pci.slots[index].bar.store(bar, Ordering::Release);
+    }
+}
+
 impl SharedRegisters for Ecam {
     fn read(&self, offset: usize, data: &mut [u8]) {
         if !self.mirror.read(offset, data) {
@@ -84,15 +97,32 @@ impl SharedRegisters for Ecam {
     }
 
     fn write(&self, offset: usize, data: &[u8]) {
-        let register = offset % SLOT_LEN;
-        if let Some(slot) = self.pci.slots.get(offset / SLOT_LEN) {
+        let index = offset / SLOT_LEN;
+        if let Some(slot) = self.pci.slots.get(index) {
             let mut function = lock(&slot.function);
-            function.write_config(register, data);
-            self.mirror
-                .update(offset - register, function.config().bytes());
-            let bar = function.config().decoded_bar().unwrap_or(NOT_DECODED);
-            slot.bar.store(bar, Ordering::Release);
+            function.write_config(offset % SLOT_LEN, data);
+            self.publish(index, &function);
         }
+    }
+
+    fn save(&self) -> Value {
+        let slots = self.pci.slots.iter();
+        slots.map(|slot| slot.function.save()).collect()
+    }
+
+    fn restore(&self, state: Value) -> Result<()> {
+        let states: Vec<Value> = serde_json::from_value(state)?;
+        ensure!(
+            states.len() == self.pci.slots.len(),
+            "the snapshot has another number of PCI functions"
+        );
+        for (index, (slot, state)) in self.pci.slots.iter().zip(states).enumerate() {
+            slot.function
+                .restore(state)
+                .with_context(|| format!("PCI slot {index}"))?;
+            self.publish(index, &lock(&slot.function));
+        }
+        Ok(())
     }
 }
 
@@ -120,5 +150,14 @@ impl SharedRegisters for BarWindow {
         if let Some((function, offset)) = self.decode(offset) {
             function.write(offset, data);
         }
+    }
+
+    /// The functions are saved with their configuration space.
+    fn save(&self) -> Value {
+        Value::Null
+    }
+
+    fn restore(&self, _: Value) -> Result<()> {
+        Ok(())
     }
 }

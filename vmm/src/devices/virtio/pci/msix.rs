@@ -10,6 +10,7 @@ const ENTRY_LEN: usize = 16;
 const CONTROL: usize = 12;
 const MASKED: u8 = 1;
 
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct MsixTable {
     entries: [[u8; ENTRY_LEN]; VECTORS as usize],
     pending: u64,

@@ -11,6 +11,8 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 use vmm_sys_util::timerfd::TimerFd;
 
@@ -47,6 +49,16 @@ pub struct Vsock {
     resets: VecDeque<Header>,
     next_token: u32,
     handshake_timer: TimerFd,
+}
+
+/// The host's ends of connections do not survive a snapshot, so a restored device resets each.
+/// Unlike a transport event, those packets cannot overtake a new connection, or be overtaken by one.
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    /// The host's and the guest's address.
+    connections: Vec<(Address, Address)>,
+    /// New connections must not meet the guest's leftover sockets.
+    next_token: u32,
 }
 
 impl Vsock {
@@ -299,6 +311,26 @@ impl Device for Vsock {
             self.close(token);
         }
         self.resets.clear();
+    }
+
+    fn save(&self) -> Value {
+        let open = self.connections.values();
+        let open = open.filter(|each| each.is_known_to_guest());
+        let open = open.map(|each| (each.host, each.guest));
+        let closed = self.resets.iter();
+        let closed = closed.map(|reset| (reset.source, reset.destination));
+        json!(Saved {
+            connections: closed.chain(open).collect(),
+            next_token: self.next_token,
+        })
+    }
+
+    fn restore(&mut self, state: Value) -> anyhow::Result<()> {
+        let saved = Saved::deserialize(state)?;
+        let reset = |(host, guest)| Header::new(host, guest, Op::Reset);
+        self.resets = saved.connections.into_iter().map(reset).collect();
+        self.next_token = saved.next_token;
+        Ok(())
     }
 
     fn finish(&mut self) {

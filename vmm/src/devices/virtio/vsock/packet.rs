@@ -26,7 +26,9 @@ pub enum Op {
     CreditRequest = 7,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub struct Address {
     pub cid: u64,
     pub port: u32,

@@ -1,0 +1,66 @@
+//! The contents of a state file. These types are stored: a new field needs a default, and any other
+//! change a new format.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::config::VmConfig;
+use crate::machine::Transport;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Contents {
+    pub config: VmConfig,
+    pub transport: Transport,
+    pub memory: Seal,
+    pub machine: MachineState,
+}
+
+/// Ties a state file to its memory file.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Seal {
+    /// Random, and repeated at the end of the memory file.
+    pub id: [u8; 16],
+    pub checksum: u32,
+}
+
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct MachineState {
+    pub vcpus: Vec<VcpuState>,
+    pub gic: GicState,
+    /// By the address of their registers.
+    pub devices: BTreeMap<u64, Value>,
+}
+
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct VcpuState {
+    /// KVM's ID of each register, and its value in little-endian words.
+    pub registers: Vec<(u64, Vec<u64>)>,
+    pub mp_state: u32,
+    pub serror: Option<PendingSError>,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct PendingSError {
+    pub syndrome: Option<u64>,
+}
+
+/// KVM's device attributes and their values, in the order in which they must be set.
+pub type Attributes = Vec<(u64, u64)>;
+
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct GicState {
+    pub distributor: Attributes,
+    pub redistributors: Attributes,
+    pub cpu_interfaces: Attributes,
+    pub line_levels: Attributes,
+    pub its: Option<ItsState>,
+}
+
+/// Its tables are in guest memory.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct ItsState {
+    pub registers: Attributes,
+    pub control: u64,
+}
