@@ -94,3 +94,69 @@ impl Device for Entropy {
         ])
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+    use crate::config::RateLimiter;
+    use crate::devices::virtio::testing::*;
+    use crate::machine::Transport;
+    use crate::resources::Backends;
+
+    fn generator(transport: Transport, rate_limiter: Option<RateLimiter>) -> Guest {
+        let backends = Backends {
+            entropy: Some(config::Entropy { rate_limiter }),
+            ..Default::default()
+        };
+        Guest::new(transport, backends)
+    }
+
+    fn ask(guest: &mut Guest, len: usize) -> Option<usize> {
+        guest.offer(0, &[(SCRATCH, len, WRITE)]);
+        guest.notify(0);
+        Some(guest.take_used(0)?.1)
+    }
+
+    #[test]
+    fn buffers_are_filled_up_to_a_bound_even_after_hostile_rings() {
+        for transport in TRANSPORTS {
+            let mut guest = generator(transport, None);
+            guest.abuse(VERSION_1_AND_EVENT_IDX, |_| {});
+            guest.put(SCRATCH, &[0; 2 * MAX_REQUEST]);
+            assert_eq!(ask(&mut guest, 64), Some(64));
+            assert_eq!(ask(&mut guest, 7 << 20), Some(MAX_REQUEST));
+            let bytes = guest.bytes(SCRATCH, 2 * MAX_REQUEST);
+            // The zeros past the bound count once.
+            let distinct: BTreeSet<_> = bytes.chunks(16).collect();
+            assert_eq!(distinct.len(), MAX_REQUEST / 16 + 1);
+
+            assert_eq!(ask(&mut guest, 0), None);
+            assert_eq!(guest.get(STATUS), RUNNING | NEEDS_RESET);
+        }
+    }
+
+    #[test]
+    fn a_throttled_request_completes_without_another_doorbell() {
+        let limiter = RateLimiter {
+            bandwidth: bucket(64, 20),
+            ops: None,
+        };
+        let mut guest = generator(Transport::Pci, Some(limiter));
+        for _ in 0..5 {
+            guest.offer(0, &[(SCRATCH, 64, WRITE)]);
+        }
+        guest.notify(0);
+        guest.turn_until(|guest| guest.used_index(0) == 5);
+        assert_eq!(guest.counter("entropy", "entropy_bytes"), 320);
+    }
+
+    #[test]
+    fn a_reset_earns_no_tokens() {
+        let mut guest = generator(Transport::Mmio, requests_for_ever(1));
+        assert_eq!(ask(&mut guest, 8), Some(8));
+        guest.restart(VERSION_1_AND_EVENT_IDX);
+        assert_eq!(ask(&mut guest, 8), None);
+    }
+}

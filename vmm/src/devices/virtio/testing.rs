@@ -1,6 +1,7 @@
 //! A guest for tests: it drives one device through the bus, as a driver would.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use virtio_bindings::virtio_ring::{VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
 use virtio_queue::desc::split::Descriptor;
@@ -8,7 +9,7 @@ use virtio_queue::mock::MockSplitQueue;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::ring::RING_SIZE;
-use crate::config::HugePages;
+use crate::config::{HugePages, RateLimiter, TokenBucket};
 use crate::devices::bus::Bus;
 use crate::devices::testing::Recorder;
 use crate::devices::{from_le, halves};
@@ -23,6 +24,7 @@ pub const NEXT: u16 = VRING_DESC_F_NEXT as u16;
 #[expect(clippy::cast_possible_truncation, reason = "flags are 16 bits wide")]
 pub const WRITE: u16 = VRING_DESC_F_WRITE as u16;
 
+pub const TRANSPORTS: [Transport; 2] = [Transport::Mmio, Transport::Pci];
 pub const RUNNING: u64 = 0xf;
 pub const NEEDS_RESET: u64 = 0x40;
 pub const VERSION_1_AND_EVENT_IDX: u64 = 1 << 32 | 1 << 29;
@@ -40,6 +42,13 @@ const USED: u64 = 0x2000;
 #[derive(Clone, Copy)]
 pub struct Field(u64, u64, usize);
 
+impl Field {
+    pub fn plus(self, offset: u64) -> Self {
+        Self(self.0 + offset, self.1 + offset, self.2)
+    }
+}
+
+pub const GENERATION: Field = Field(0xfc, 0x15, 1);
 pub const STATUS: Field = Field(0x70, 0x14, 1);
 pub const DEVICE_FEATURES: Field = Field(0x10, 0x04, 4);
 pub const CONFIG: Field = Field(0x100, 0x300, 4);
@@ -103,7 +112,7 @@ impl Guest {
         self.start(features, ring_base);
     }
 
-    /// Resets the device and sets it up. On PCI, rings get vector 1.
+    /// Resets the device and sets it up. On PCI, rings and configuration changes get vector 1.
     pub fn start(&mut self, features: u64, ring_base: fn(u16) -> u64) {
         self.store(PCI_ECAM.base + 4, 6, 2);
         self.store(MSIX_TABLE + 16, 0x1234_0040, 8);
@@ -118,6 +127,7 @@ impl Guest {
             self.set(DRIVER_FEATURES, word);
         }
         self.set(STATUS, 0xb);
+        self.store(PCI_BARS.base + 0x10, 1, 2);
         for ring in 0..RINGS {
             self.set(QUEUE_SELECT, ring.into());
             self.set(DESCRIPTOR_TABLE, ring_base(ring));
@@ -255,9 +265,70 @@ impl Guest {
         Some((head.try_into().unwrap(), len as usize))
     }
 
+    pub fn counter(&self, group: &str, name: &str) -> u64 {
+        self.devices.counters()[group][name]
+    }
+
+    pub fn turn_until(&self, condition: impl Fn(&Self) -> bool) {
+        let hung = Instant::now() + Duration::from_secs(120);
+        while !condition(self) {
+            assert!(Instant::now() < hung, "the device has stalled");
+            self.events.turn(100).unwrap();
+        }
+    }
+
+    /// Fills every ring with requests that are random but mostly well formed, so that they reach
+    /// the device. `host` runs after each batch. The driver is then restarted.
+    pub fn abuse(&mut self, features: u64, mut host: impl FnMut(&Self)) {
+        let mut next = random(2);
+        let noise: Vec<_> = (0..64).flat_map(|_| next().to_le_bytes()).collect();
+        let mut below = |limit: usize| usize::try_from(next() % limit as u64).unwrap();
+        let mut completed = 0;
+        for _ in 0..100 {
+            self.restart(features);
+            self.put(SCRATCH, &noise);
+            for ring in 0..RINGS {
+                for _ in 0..below(3) {
+                    let (count, readable) = (1 + below(3), below(4));
+                    let buffers = (0..count).map(|index| {
+                        let start = [RAM_BASE, RAM_END - 256, SCRATCH][below(20).min(2)];
+                        let direction = if index < readable { 0 } else { WRITE };
+                        let longest = 1 << below(23);
+                        (start + below(512) as u64, below(longest), direction)
+                    });
+                    self.offer(ring, &buffers.collect::<Vec<_>>());
+                }
+                if below(20) == 0 {
+                    self.make_available(ring, below(300).try_into().unwrap());
+                }
+                self.notify(ring);
+                completed += self.used_index(ring).min(1);
+            }
+            host(self);
+        }
+        assert!(completed > 0, "no request reached the device");
+        self.restart(features);
+    }
+
     pub fn take_interrupt_count(&self) -> usize {
         self.interrupts.take_spis().len() + self.interrupts.take_msis().len()
     }
+}
+
+pub fn bucket(size: u64, refill_time: u64) -> Option<TokenBucket> {
+    Some(TokenBucket {
+        size,
+        refill_time,
+        one_time_burst: None,
+    })
+}
+
+/// A limiter that passes this many requests and then none, or all if the number is 0.
+pub fn requests_for_ever(count: u64) -> Option<RateLimiter> {
+    Some(RateLimiter {
+        bandwidth: None,
+        ops: bucket(count, u64::MAX),
+    })
 }
 
 /// A repeatable stream of numbers.

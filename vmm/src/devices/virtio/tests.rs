@@ -6,7 +6,6 @@ use crate::devices::Msi;
 use crate::layout::{self, PCI_BARS, PCI_ECAM};
 use crate::machine::Transport;
 
-const TRANSPORTS: [Transport; 2] = [Transport::Mmio, Transport::Pci];
 const REQUEST: [Buffer; 2] = [(HEADER, 16, 0), (STATUS_BYTE, 21, WRITE)];
 
 fn guest(transport: Transport) -> Guest {

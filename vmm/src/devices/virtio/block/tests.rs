@@ -178,3 +178,51 @@ fn unsuitable_files_are_refused_by_name() {
     config.path_on_host.pop();
     assert!(refusal(&config).contains("not a regular file"));
 }
+
+#[test]
+fn a_new_or_resized_file_is_announced_and_a_bad_one_changes_nothing() {
+    for transport in TRANSPORTS {
+        let (mut guest, old) = drive(transport, Location::Storage, &[1; 512], |_| {});
+        let (new, _) = image(&[2; 1024]);
+        let switch = |path| guest.devices.update_drive("scratch", Some(path), None);
+        let missing = new.path().join("missing");
+        assert!(switch(&missing).is_err());
+        assert_eq!((guest.get(CONFIG), guest.take_interrupt_count()), (1, 0));
+
+        old.as_file().set_len(4096).unwrap();
+        for (file, sectors) in [(&old, 8), (&new, 2), (&old, 8), (&new, 2)] {
+            switch(file.path()).unwrap();
+            assert_eq!(guest.get(CONFIG), sectors);
+            assert_eq!(guest.take_interrupt_count(), 1);
+            assert!(file.as_file().try_lock().is_err());
+        }
+        old.as_file().try_lock().unwrap();
+        assert_eq!(run(&mut guest, READ, 1, 512), (OK, 513));
+        assert_eq!(guest.bytes(DATA, 512), [2; 512]);
+    }
+}
+
+#[test]
+fn a_limiter_holds_requests_back_until_it_is_raised() {
+    let limit = |drive: &mut Drive| drive.rate_limiter = requests_for_ever(1);
+    let (mut guest, _file) = drive(Transport::Pci, Location::Memory, &[9; 512], limit);
+    assert_eq!(run(&mut guest, READ, 0, 512), (OK, 513));
+    for _ in 0..3 {
+        guest.offer(0, &[(HEADER, 16, 0), (DATA, 513, WRITE)]);
+    }
+    guest.notify(0);
+    assert_eq!(guest.used_index(0), 1);
+    let raised = requests_for_ever(2);
+    let updated = guest.devices.update_drive("scratch", None, raised.as_ref());
+    updated.unwrap();
+    guest.events.turn(0).unwrap();
+    assert_eq!(guest.used_index(0), 3);
+    assert_eq!(guest.counter("block_scratch", "read_bytes"), 3 * 512);
+}
+
+#[test]
+fn it_works_after_hostile_rings() {
+    let (mut guest, _file) = drive(Transport::Pci, Location::Storage, &[9; 512], |_| {});
+    guest.abuse(VERSION_1_AND_EVENT_IDX, |_| {});
+    assert_eq!(run(&mut guest, READ, 0, 512), (OK, 513));
+}
