@@ -62,7 +62,7 @@ impl Bench {
         let run = self.meter.measure(&self.launch, &case)?;
         Ok(Cost {
             time: Duration::from_secs_f64(run.ns_per_op / 1e9),
-            l0_traps: run.levels[0].counts.traps_per_op,
+            l0_traps: run.l0().traps_per_op,
         })
     }
 }

@@ -6,6 +6,7 @@
 mod bench;
 mod commands;
 mod host;
+mod input;
 mod meter;
 mod output;
 mod progress;

@@ -7,5 +7,6 @@ mod hardware_path;
 mod harness;
 mod machine;
 mod measure;
+mod report;
 mod run;
 mod usage;

@@ -84,7 +84,7 @@ pub fn execute(args: &Args) -> Result<()> {
         let printed = output::print(if args.json {
             json
         } else {
-            tables::render(&results)
+            tables::render(&[results])
         });
         saved.and(printed)?;
     }

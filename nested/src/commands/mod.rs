@@ -4,6 +4,7 @@ mod check;
 mod doctor;
 mod images;
 mod measure;
+mod report;
 mod run;
 
 use std::process::ExitCode;
@@ -29,6 +30,8 @@ enum Command {
     Run(run::Args),
     /// Measure what a workload costs at each level
     Measure(measure::Args),
+    /// Show, convert or compare result files
+    Report(report::Args),
     /// Prove that a stack keeps the state of every level intact
     #[command(subcommand)]
     Check(check::Command),
@@ -46,6 +49,7 @@ pub fn main() -> ExitCode {
     let outcome = match command {
         Command::Doctor(args) => doctor::execute(&args).map(|()| 0),
         Command::Images(command) => images::execute(command).map(|()| 0),
+        Command::Report(args) => report::execute(&args),
         Command::Run(args) => run::execute(args),
         Command::Measure(args) => measure::execute(&args).map(|()| 0),
         Command::Check(command) => check::execute(command),

@@ -1,6 +1,12 @@
 //! The result file. Fields may be added to a format, but never removed or changed.
 
+pub mod csv;
+pub mod gate;
+pub mod html;
+mod plot;
+mod read;
 pub mod tables;
+mod view;
 pub mod window;
 
 use std::collections::BTreeMap;
@@ -31,10 +37,12 @@ impl Results {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Environment {
     pub host: String,
+    #[serde(default)]
     pub host_description: String,
     pub clock: Clock,
     /// The release of the kernel that did the work in the first run.
     pub kernel: String,
+    #[serde(default)]
     pub nestvm: String,
 }
 
@@ -53,12 +61,21 @@ impl Environment {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Clock {
     Wall,
     /// One nanosecond per emulated instruction, idle time included.
     Virtual,
+}
+
+impl Clock {
+    fn unit(self) -> &'static str {
+        match self {
+            Self::Wall => "µs",
+            Self::Virtual => "virtual µs",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -69,8 +86,10 @@ pub struct Run {
     pub vmm: String,
     pub transport: String,
     pub fp: String,
+    #[serde(default)]
     pub vcpus: u8,
     pub sve_vl: Option<u16>,
+    #[serde(default)]
     pub kernel: String,
     pub ops: u64,
     pub ns_per_op: f64,
@@ -78,14 +97,26 @@ pub struct Run {
     pub levels: Vec<LevelCost>,
 }
 
+impl Run {
+    pub fn l0(&self) -> &Counts {
+        &self.levels[0].counts
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LevelCost {
     pub level: usize,
+    #[serde(default)]
     pub kernel: String,
     /// False if the level ran with its kernel's own behaviour, whatever the variant.
+    #[serde(default = "yes")]
     pub switchable: bool,
     #[serde(flatten)]
     pub counts: Counts,
+}
+
+fn yes() -> bool {
+    true
 }
 
 /// The traps that one hypervisor took, per operation.
@@ -97,7 +128,14 @@ pub struct Counts {
     pub by_class: BTreeMap<String, f64>,
     pub by_sysreg: BTreeMap<String, f64>,
     /// KVM's other statistics, such as `nested_eret` and `fp_save`.
+    #[serde(default)]
     pub events: BTreeMap<String, f64>,
+}
+
+impl Counts {
+    fn breakdowns(&self) -> [(&'static str, &BTreeMap<String, f64>); 2] {
+        [("classes", &self.by_class), ("registers", &self.by_sysreg)]
+    }
 }
 
 #[cfg(test)]

@@ -1,136 +1,155 @@
-//! Results as terminal tables.
-
-use std::collections::BTreeMap;
+//! Results as tables.
 
 use comfy_table::{CellAlignment, Table, presets};
 
+use super::view::{Group, Row, Section, figure, gather, growth, marks, ranked, sections};
 use super::{Clock, Counts, LevelCost, Results, Run};
+use crate::progress::printable;
 
 /// How many classes or registers a row names, at most.
 const MAIN_ENTRIES: usize = 5;
-/// Rarer entries would print as zero.
-const SMALLEST_ENTRY: f64 = 0.05;
 
-pub fn render(results: &Results) -> String {
-    let environment = &results.environment;
-    let clock = match environment.clock {
-        Clock::Wall => "Times are wall-clock.",
-        Clock::Virtual => "Times are virtual: 1 ns per emulated instruction, not hardware time.",
-    };
-    let mut text = format!(
-        "Host: {} ({}). Linux {}.\n{clock}\n",
-        environment.host, environment.host_description, environment.kernel
-    );
-
-    let mut workloads: Vec<&str> = Vec::new();
-    for run in &results.runs {
-        if !workloads.contains(&run.workload.as_str()) {
-            workloads.push(&run.workload);
-        }
-    }
-    for workload in workloads {
-        let runs: Vec<_> = results
-            .runs
-            .iter()
-            .filter(|run| run.workload == workload)
-            .collect();
-        text += &format!("\n{workload}, per operation (--fp {})\n", runs[0].fp);
-        text += &format!(
-            "{}\n\n{}\n",
-            summary(&runs, environment.clock),
-            breakdown(&runs)
-        );
-    }
-
-    let levels = || results.runs.iter().flat_map(|run| &run.levels);
-    if levels().any(|level| !level.counts.complete) {
-        text += "\n* Partial: that level's kernel does not count the traps that it handles inside \
-                 the world switch.\n";
-    }
-    if levels().any(|level| !level.switchable) {
-        text += "\n! That level could not be switched, and behaved the same in every variant.\n";
-    }
-    text
+pub struct Grid {
+    pub header: Vec<String>,
+    pub rows: Vec<Vec<String>>,
 }
 
-fn summary(runs: &[&Run], clock: Clock) -> String {
-    let hypervisors = runs.iter().map(|run| run.levels.len()).max().unwrap_or(0);
-    let time = if clock == Clock::Virtual {
-        "virtual µs"
-    } else {
-        "µs"
-    };
-    let mut header = vec!["depth".into(), "variant".into(), time.to_owned()];
-    header.extend((0..hypervisors).map(|level| format!("L{level} traps")));
-    header.extend(["amplification", "L0 FP+SVE"].map(String::from));
-    let compared = runs.iter().any(|run| run.variant != runs[0].variant);
-    if compared {
-        header.extend(["Δ time", "Δ L0 traps"].map(String::from));
+impl Grid {
+    pub fn into_text(self, alignment: CellAlignment) -> String {
+        table(self.header, self.rows.into_iter(), alignment) + "\n"
     }
-
-    let row = |run: &&Run| {
-        let mut row = vec![
-            run.depth.to_string(),
-            run.variant.clone(),
-            figure(run.ns_per_op / 1e3),
-        ];
-        row.extend(
-            (0..hypervisors).map(|level| run.levels.get(level).map(traps).unwrap_or_default()),
-        );
-        row.push(amplification(run));
-        row.push(fp_traps(&run.levels[0].counts).map_or("?".into(), figure));
-        let baseline = runs.iter().find(|other| other.depth == run.depth);
-        if let Some(baseline) = baseline.filter(|baseline| !std::ptr::eq(**baseline, *run)) {
-            let l0_traps = |run: &Run| run.levels[0].counts.traps_per_op;
-            row.push(change(baseline.ns_per_op, run.ns_per_op));
-            row.push(change(l0_traps(baseline), l0_traps(run)));
-        }
-        row
-    };
-    table(header, runs.iter().map(row), CellAlignment::Right)
-}
-
-fn breakdown(runs: &[&Run]) -> String {
-    let rows = runs.iter().flat_map(|run| {
-        run.levels.iter().flat_map(|level| {
-            let kinds = [
-                ("classes", &level.counts.by_class),
-                ("registers", &level.counts.by_sysreg),
-            ];
-            let entries = kinds.map(|(kind, rates)| (kind, main_entries(rates)));
-            let present = entries
-                .into_iter()
-                .filter(|(_, entries)| !entries.is_empty());
-            present.map(|(kind, entries)| {
-                let place = format!("L{} {kind}", level.level);
-                vec![run.depth.to_string(), run.variant.clone(), place, entries]
-            })
-        })
-    });
-    let header = ["depth", "variant", "traps to", "most frequent"].map(String::from);
-    table(header.into(), rows, CellAlignment::Left)
 }
 
 pub fn table(
     header: Vec<String>,
     rows: impl Iterator<Item = Vec<String>>,
-    align: CellAlignment,
+    alignment: CellAlignment,
 ) -> String {
+    let rows = rows.map(|row| row.into_iter().map(|cell| printable(&cell)));
     let mut table = Table::new();
     table
         .load_preset(presets::NOTHING)
         .set_header(header)
         .add_rows(rows);
     for column in table.column_iter_mut() {
-        column.set_padding((2, 0)).set_cell_alignment(align);
+        column.set_padding((2, 0)).set_cell_alignment(alignment);
     }
     table.trim_fmt()
 }
 
-fn traps(level: &LevelCost) -> String {
-    let partial = if level.counts.complete { "" } else { "*" };
-    let fixed = if level.switchable { "" } else { "!" };
-    format!("{}{partial}{fixed}", figure(level.counts.traps_per_op))
+/// The tables for a terminal.
+pub fn render(files: &[Results]) -> String {
+    let section = |section: &Section| {
+        let mut text = format!(
+            "{}\n{}\n",
+            printable(&section.heading()),
+            section.clock_note()
+        );
+        for group in &section.groups {
+            text += &format!(
+                "\n{}\n{}\n{}",
+                printable(&group.title),
+                summary(group, section.environment.clock).into_text(CellAlignment::Right),
+                breakdown(group).into_text(CellAlignment::Left)
+            );
+        }
+        section
+            .footnotes()
+            .iter()
+            .fold(text, |text, note| format!("{text}\n{note}\n"))
+    };
+    sections(files)
+        .iter()
+        .map(section)
+        .collect::<Vec<_>>()
+        .join("\n")
+}
+
+pub fn summary(group: &Group, clock: Clock) -> Grid {
+    let hypervisors = group
+        .rows
+        .iter()
+        .map(|row| row.run.depth)
+        .max()
+        .unwrap_or(0);
+    let by_depth = gather(&group.rows, |row| row.run.depth);
+    let mut header = ["depth", "variant", clock.unit()]
+        .map(String::from)
+        .to_vec();
+    header.extend((0..hypervisors).map(|level| format!("L{level} traps")));
+    header.extend(["amplification", "L0 FP+SVE"].map(String::from));
+    if by_depth.iter().any(|rows| rows.len() > 1) {
+        header.extend(["Δ time", "Δ L0 traps"].map(String::from));
+    }
+
+    let mut grid = Grid {
+        header,
+        rows: Vec::new(),
+    };
+    for rows in by_depth {
+        for (index, Row { label, run }) in rows.iter().enumerate() {
+            let mut cells = vec![
+                run.depth.to_string(),
+                label.clone(),
+                figure(run.ns_per_op / 1e3),
+            ];
+            cells.extend(run.levels.iter().map(traps));
+            cells.resize(3 + hypervisors, String::new());
+            cells.push(amplification(run));
+            cells.push(fp_traps(run.l0()).map_or("?".into(), figure));
+            if index > 0 {
+                let [time, traps] = changes(rows[0].run, run);
+                // Partial counts miss the very traps that variants remove.
+                cells.extend([time, traps.filter(|_| run.l0().complete)].map(percent));
+            }
+            grid.rows.push(cells);
+        }
+    }
+    grid
+}
+
+/// The growth in time and in L0's traps. A partial count is not compared with a complete one.
+pub fn changes(before: &Run, after: &Run) -> [Option<f64>; 2] {
+    let traps = growth(before.l0().traps_per_op, after.l0().traps_per_op);
+    [
+        growth(before.ns_per_op, after.ns_per_op),
+        traps.filter(|_| before.l0().complete == after.l0().complete),
+    ]
+}
+
+pub fn percent(change: Option<f64>) -> String {
+    change.map_or("?".into(), |change| format!("{change:+.1}%"))
+}
+
+fn breakdown(group: &Group) -> Grid {
+    let mut rows = Vec::new();
+    for Row { label, run } in &group.rows {
+        for level in &run.levels {
+            for (kind, rates) in level.counts.breakdowns() {
+                let main = ranked(rates).into_iter().take(MAIN_ENTRIES);
+                let main: Vec<_> = main
+                    .map(|(name, rate)| format!("{name} {}", figure(rate)))
+                    .collect();
+                if !main.is_empty() {
+                    let place = format!("L{} {kind}", level.level);
+                    rows.push(vec![
+                        run.depth.to_string(),
+                        label.clone(),
+                        place,
+                        main.join(", "),
+                    ]);
+                }
+            }
+        }
+    }
+    let header = ["depth", "variant", "traps to", "most frequent"]
+        .map(String::from)
+        .into();
+    Grid { header, rows }
+}
+
+pub fn traps(level: &LevelCost) -> String {
+    figure(level.counts.traps_per_op) + &marks(level)
 }
 
 /// How many traps each hypervisor takes for one of the next's, L0 first.
@@ -156,40 +175,13 @@ fn fp_traps(counts: &Counts) -> Option<f64> {
     counts.complete.then(|| rate("FP_ASIMD") + rate("SVE"))
 }
 
-fn main_entries(rates: &BTreeMap<String, f64>) -> String {
-    let mut entries: Vec<_> = rates
-        .iter()
-        .filter(|(_, rate)| **rate >= SMALLEST_ENTRY)
-        .collect();
-    entries.sort_by(|a, b| b.1.total_cmp(a.1));
-    let main = entries
-        .iter()
-        .take(MAIN_ENTRIES)
-        .map(|(name, rate)| format!("{name} {}", figure(**rate)));
-    main.collect::<Vec<_>>().join(", ")
-}
-
-fn change(before: f64, after: f64) -> String {
-    if before > 0.0 {
-        format!("{:+.1}%", (after / before - 1.0) * 100.0)
-    } else {
-        "?".into()
-    }
-}
-
-/// At least three significant digits.
-fn figure(value: f64) -> String {
-    let decimals = [100.0, 10.0].iter().filter(|limit| value < **limit).count();
-    format!("{value:.decimals$}")
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::results::tests::sample;
 
     fn row(results: &Results, variant: &str) -> Vec<String> {
-        let text = render(results);
+        let text = render(std::slice::from_ref(results));
         let mut rows = text
             .lines()
             .map(|line| line.split_whitespace().map(String::from).collect());
@@ -219,16 +211,16 @@ mod tests {
             row(&results, "fp")[2..],
             ["162", "36.0", "2.00", "×18.0", "1.50", "-19.0%", "-10.0%"]
         );
-        assert!(render(&results).contains("not hardware time"));
+        assert!(render(std::slice::from_ref(&results)).contains("not hardware time"));
     }
 
     #[test]
     fn partial_counts_are_marked_and_yield_no_ratio() {
         let mut results = with_round_figures();
-        assert!(!render(&results).contains("Partial"));
+        assert!(!render(std::slice::from_ref(&results)).contains("Partial"));
         let l0 = &mut results.runs[0].levels[0];
         (l0.counts.complete, l0.switchable) = (false, false);
         assert_eq!(row(&results, "off")[3..], ["40.0*!", "2.00", "?", "?"]);
-        assert!(render(&results).contains("* Partial"));
+        assert!(render(std::slice::from_ref(&results)).contains("* Partial"));
     }
 }

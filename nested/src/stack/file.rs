@@ -1,8 +1,6 @@
 //! Stack files.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{self, Read};
 use std::path::Path;
 use std::str::FromStr;
 
@@ -15,9 +13,10 @@ use toml::Value;
 use super::settings::{Description, LevelSettings, Settings};
 use super::values::{Depth, El2, Kernel, Memory, SveVl, Timeout, Vcpus, Vmm};
 use crate::host::HostChoice;
+use crate::input;
 
 const FORMAT: u32 = 1;
-const MAX_BYTES: usize = 64 << 10;
+const MAX_KIB: u64 = 64;
 
 /// Spelled out, because serde cannot both flatten a struct and refuse unknown keys.
 #[derive(Default, Deserialize)]
@@ -46,13 +45,7 @@ struct StackFile {
 
 pub fn read(path: &Path) -> Result<Description> {
     let load = || {
-        let text = io::read_to_string(File::open(path)?.take(MAX_BYTES as u64 + 1))
-            .context("it must be UTF-8 text")?;
-        ensure!(
-            text.len() <= MAX_BYTES,
-            "it is over the limit of {} KiB",
-            MAX_BYTES >> 10
-        );
+        let text = input::text(path, MAX_KIB)?;
         parse(&text, path.parent().unwrap_or(path))
     };
     load().with_context(|| format!("cannot use the stack file {}", path.display()))

@@ -1,0 +1,71 @@
+//! `nestvm report`
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+
+use crate::output::{self, OutputFile};
+use crate::results::{Results, csv, gate, html, tables};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Result files, from `measure --out`
+    #[arg(value_name = "FILE", required = true)]
+    files: Vec<PathBuf>,
+    /// Also write one self-contained page, with plots
+    #[arg(long, value_name = "OUT")]
+    html: Option<PathBuf>,
+    /// Also write every figure as CSV
+    #[arg(long, value_name = "OUT")]
+    csv: Option<PathBuf>,
+    /// Compare each run with its counterpart in this result file
+    #[arg(long, value_name = "FILE", requires = "fail_over")]
+    baseline: Option<PathBuf>,
+    /// Exit 1 if a run's time or L0 traps grew by more than this
+    #[arg(long, value_name = "PERCENT", requires = "baseline", value_parser = percentage)]
+    fail_over: Option<f64>,
+}
+
+fn percentage(text: &str) -> Result<f64, &'static str> {
+    let number = text.trim_end_matches('%').trim().parse().ok();
+    number
+        .filter(|number| (0.0..f64::INFINITY).contains(number))
+        .ok_or("write a percentage such as 5 or 2.5")
+}
+
+/// Returns the exit status.
+pub fn execute(args: &Args) -> Result<u8> {
+    for out in args
+        .html
+        .iter()
+        .chain(&args.csv)
+        .filter_map(|out| out.canonicalize().ok())
+    {
+        let mut inputs = args.files.iter().chain(&args.baseline);
+        let is_input = inputs.any(|input| input.canonicalize().is_ok_and(|input| input == out));
+        ensure!(
+            !is_input,
+            "{} is also an input; write to another file",
+            out.display()
+        );
+    }
+    let files = args
+        .files
+        .iter()
+        .map(|path| Results::read(path))
+        .collect::<Result<Vec<_>>>()?;
+    let verdict = (args.baseline.as_ref().zip(args.fail_over))
+        .map(|(baseline, limit)| gate::judge(&files, &Results::read(baseline)?, limit))
+        .transpose()?;
+
+    if let Some(path) = &args.html {
+        OutputFile::new(path)?.write(&html::render(&files)?)?;
+    }
+    if let Some(path) = &args.csv {
+        OutputFile::new(path)?.write(&csv::render(&files)?)?;
+    }
+    output::print(tables::render(&files))?;
+    let Some(verdict) = verdict else { return Ok(0) };
+    output::print(verdict.text)?;
+    Ok(u8::from(verdict.regressions > 0))
+}

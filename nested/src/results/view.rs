@@ -1,0 +1,169 @@
+//! Arranges runs for display, so that only comparable ones meet in a table or a plot.
+
+use std::collections::{BTreeMap, HashMap};
+use std::hash::Hash;
+
+use super::{Clock, Environment, LevelCost, Results, Run};
+
+/// The runs of one host on one clock.
+pub struct Section<'a> {
+    pub environment: &'a Environment,
+    pub groups: Vec<Group<'a>>,
+}
+
+/// The runs of one workload, shallowest first.
+pub struct Group<'a> {
+    pub title: String,
+    pub rows: Vec<Row<'a>>,
+}
+
+pub struct Row<'a> {
+    /// The variant, and whatever else tells this run from the others in its group.
+    pub label: String,
+    pub run: &'a Run,
+}
+
+pub fn sections(files: &[Results]) -> Vec<Section<'_>> {
+    let by_place = gather(files, |file| {
+        let environment = &file.environment;
+        (
+            &environment.host,
+            &environment.host_description,
+            environment.clock,
+        )
+    });
+    by_place.into_iter().map(Section::of).collect()
+}
+
+/// Splits `items` by key, in order of first appearance.
+pub fn gather<'a, T, K: Hash + Eq>(
+    items: impl IntoIterator<Item = &'a T>,
+    key: impl Fn(&'a T) -> K,
+) -> Vec<Vec<&'a T>> {
+    let mut positions = HashMap::new();
+    let mut parts: Vec<Vec<_>> = Vec::new();
+    for item in items {
+        let position = *positions.entry(key(item)).or_insert(parts.len());
+        parts.resize_with(positions.len(), Vec::new);
+        parts[position].push(item);
+    }
+    parts
+}
+
+impl<'a> Section<'a> {
+    fn of(files: Vec<&'a Results>) -> Self {
+        let runs = files.iter().flat_map(|file| &file.runs);
+        Self {
+            environment: &files[0].environment,
+            groups: gather(runs, |run| (&run.workload, &run.fp))
+                .into_iter()
+                .map(Group::of)
+                .collect(),
+        }
+    }
+
+    fn runs(&self) -> impl Iterator<Item = &'a Run> {
+        self.groups
+            .iter()
+            .flat_map(|group| &group.rows)
+            .map(|row| row.run)
+    }
+
+    pub fn heading(&self) -> String {
+        let kernels = gather(self.runs(), |run| &run.kernel);
+        let kernels: Vec<_> = kernels.iter().map(|runs| runs[0].kernel.as_str()).collect();
+        let Environment {
+            host,
+            host_description,
+            ..
+        } = self.environment;
+        format!(
+            "Host: {host} ({host_description}). Linux {}.",
+            kernels.join(", ")
+        )
+    }
+
+    pub fn clock_note(&self) -> &'static str {
+        match self.environment.clock {
+            Clock::Wall => "Times are wall-clock.",
+            Clock::Virtual => {
+                "Times are virtual: 1 ns per emulated instruction, not hardware time."
+            }
+        }
+    }
+
+    /// Explains the marks that `marks` has put on figures.
+    pub fn footnotes(&self) -> Vec<&'static str> {
+        let notes = [
+            "* Partial: that level's kernel does not count the traps that it handles inside the \
+             world switch.",
+            "! That level could not be switched, and behaved the same in every variant.",
+        ];
+        let used: String = self.runs().flat_map(|run| &run.levels).map(marks).collect();
+        notes
+            .into_iter()
+            .filter(|note| used.contains(&note[..1]))
+            .collect()
+    }
+}
+
+pub fn marks(level: &LevelCost) -> String {
+    let partial = if level.counts.complete { "" } else { "*" };
+    let fixed = if level.switchable { "" } else { "!" };
+    format!("{partial}{fixed}")
+}
+
+impl<'a> Group<'a> {
+    fn of(mut runs: Vec<&'a Run>) -> Self {
+        runs.sort_by_key(|run| run.depth);
+        let first = settings(runs[0]);
+        let varies: Vec<_> = (0..first.len())
+            .map(|index| runs.iter().any(|run| settings(run)[index] != first[index]))
+            .collect();
+        let row = |run: &&'a Run| {
+            let telling = settings(run)
+                .into_iter()
+                .zip(&varies)
+                .filter(|(_, varies)| **varies);
+            let label = telling.fold(run.variant.clone(), |label, (word, _)| {
+                format!("{label}, {word}")
+            });
+            Row { label, run }
+        };
+        Self {
+            title: format!("{}, per operation (--fp {})", runs[0].workload, runs[0].fp),
+            rows: runs.iter().map(row).collect(),
+        }
+    }
+}
+
+fn settings(run: &Run) -> [String; 5] {
+    [
+        run.vmm.clone(),
+        format!("Linux {}", run.kernel),
+        format!("virtio-{}", run.transport),
+        format!("{} vCPU", run.vcpus),
+        run.sve_vl
+            .map_or("no SVE".into(), |bits| format!("SVE {bits}")),
+    ]
+}
+
+/// At least three significant digits.
+pub fn figure(value: f64) -> String {
+    let decimals = [100.0, 10.0].iter().filter(|limit| value < **limit).count();
+    format!("{value:.decimals$}")
+}
+
+/// The growth from `before` to `after`, in percent.
+pub fn growth(before: f64, after: f64) -> Option<f64> {
+    (before > 0.0).then(|| (after / before - 1.0) * 100.0)
+}
+
+/// The entries that would not print as zero, most frequent first.
+pub fn ranked(rates: &BTreeMap<String, f64>) -> Vec<(&str, f64)> {
+    const SMALLEST: f64 = 0.05;
+    let entries = rates.iter().map(|(name, rate)| (name.as_str(), *rate));
+    let mut entries: Vec<_> = entries.filter(|(_, rate)| *rate >= SMALLEST).collect();
+    entries.sort_by(|a, b| b.1.total_cmp(&a.1));
+    entries
+}

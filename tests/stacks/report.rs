@@ -1,0 +1,160 @@
+//! `nestvm report`
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::harness::{Invocation, assert_mentions, nestvm};
+
+const SAMPLE: &str = include_str!("../samples/result-format-1.json");
+
+/// A directory with the sample as `old.json`, and a changed copy as `new.json`.
+struct Files(TempDir);
+
+impl Files {
+    fn with(change: impl FnOnce(&mut Value)) -> Self {
+        let files = Self(tempfile::tempdir().unwrap());
+        let mut changed = serde_json::from_str(SAMPLE).unwrap();
+        change(&mut changed);
+        let as_windows_saves_it = format!("\u{feff}{}", SAMPLE.replace('\n', "\r\n"));
+        fs::write(files.0.path().join("old.json"), as_windows_saves_it).unwrap();
+        fs::write(files.0.path().join("new.json"), changed.to_string()).unwrap();
+        files
+    }
+
+    fn report(&self, words: &str) -> Command {
+        let mut command = nestvm(&format!("report {words}"));
+        command.current_dir(&self.0);
+        command
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.0.path().join(name)).unwrap()
+    }
+}
+
+fn scale(figure: &mut Value, factor: f64) {
+    *figure = json!(figure.as_f64().unwrap() * factor);
+}
+
+#[test]
+fn files_of_one_host_share_a_table_that_says_how_they_differ() {
+    let files = Files::with(|new| {
+        new["runs"][0]["kernel"] = json!("6.18.15");
+        scale(&mut new["runs"][0]["ns_per_op"], 1.5);
+    });
+    let text = files.report("old.json new.json").text();
+    assert_eq!(text.matches("Host:").count(), 1);
+    assert_mentions(&text, &["off, Linux 7.3.8", "off, Linux 6.18.15", "+50.0%"]);
+}
+
+#[test]
+fn the_two_clocks_never_meet() {
+    let files = Files::with(|new| new["environment"]["clock"] = json!("wall"));
+    assert_eq!(
+        files
+            .report("old.json new.json")
+            .text()
+            .matches("Host:")
+            .count(),
+        2
+    );
+    let error = files
+        .report("new.json --baseline old.json --fail-over 5")
+        .error(125);
+    assert_mentions(&error, &["cannot be compared"]);
+}
+
+#[test]
+fn the_gate_fails_on_time_or_traps_past_its_limit() {
+    for figure in ["/runs/1/ns_per_op", "/runs/1/levels/0/traps_per_op"] {
+        let files = Files::with(|new| scale(new.pointer_mut(figure).unwrap(), 1.04));
+        let gate =
+            |limit| files.report(&format!("new.json --baseline old.json --fail-over {limit}"));
+        assert_mentions(&gate("5%").text(), &["0 of 2 runs"]);
+        let text = String::from_utf8(gate("3").expect_status(1).stdout).unwrap();
+        assert_mentions(&text, &["+4.0%", "REGRESSED", "1 of 2 runs"]);
+    }
+    let files = Files::with(|new| (0..2).for_each(|run| new["runs"][run]["fp"] = json!("sve")));
+    let error = files
+        .report("new.json --baseline old.json --fail-over 5")
+        .error(125);
+    assert_mentions(&error, &["no run has a counterpart"]);
+}
+
+#[test]
+fn text_in_a_result_file_stays_text() {
+    let files = Files::with(|new| {
+        new["runs"][0]["variant"] = json!("=1+1<script>\u{1b}[2J");
+        new["runs"][0]["ns_per_op"] = json!(1234.5);
+        new["runs"][1]["levels"][0]["complete"] = json!(false);
+    });
+    assert!(
+        !files
+            .report("new.json --html page.html --csv all.csv")
+            .text()
+            .contains('\u{1b}')
+    );
+    let (page, table) = (files.read("page.html"), files.read("all.csv"));
+    assert!(!page.contains("<script"));
+    assert_mentions(
+        &page,
+        &[
+            "=1+1&lt;script&gt;",
+            "<svg",
+            "MDSCR_EL1",
+            "* Partial",
+            "not hardware time",
+        ],
+    );
+    assert_mentions(
+        &table,
+        &[
+            ",'=1+1<script>",
+            ",ns,,1234.5\n",
+            ",0,false,true,sysreg,MDSCR_EL1,",
+        ],
+    );
+}
+
+#[test]
+fn only_the_fields_of_the_contract_are_needed() {
+    let files = Files::with(|new| {
+        *new = json!({"format": 1, "environment": {"host": "emulator", "clock": "virtual", "kernel": "7.3.8"},
+            "runs": [{"workload": "mmio", "depth": 1, "variant": "fp", "vmm": "nestvm", "transport": "pci",
+                "fp": "sve", "ops": 10, "ns_per_op": 4500.0, "levels": [{"level": 0, "complete": true,
+                    "traps_per_op": 2.0, "by_class": {"SVE": 1.0}, "by_sysreg": {}}]}]});
+    });
+    assert_mentions(
+        &files.report("new.json").text(),
+        &["Linux 7.3.8", "4.50", "SVE 1.00"],
+    );
+}
+
+#[test]
+fn a_file_that_cannot_be_used_is_refused_and_kept() {
+    for (field, value, expected) in [
+        ("/format", json!(2), "upgrade nestvm"),
+        ("/runs", json!([]), "holds no runs"),
+        ("/runs/1/levels", json!([]), "run 2 is damaged"),
+        (
+            "/runs/0/ns_per_op",
+            json!("fast"),
+            "not what `nestvm measure --out` writes",
+        ),
+    ] {
+        let files = Files::with(|new| *new.pointer_mut(field).unwrap() = value);
+        assert_mentions(
+            &files.report("old.json new.json").error(125),
+            &["new.json", expected],
+        );
+    }
+    let files = Files::with(|_| ());
+    assert_mentions(
+        &files.report("new.json --csv ./new.json").error(125),
+        &["also an input"],
+    );
+    files.report("new.json").expect_status(0);
+}
