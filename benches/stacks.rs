@@ -66,11 +66,16 @@ fn measure<M: Measurement + 'static>(
 }
 
 fn main() {
-    // The name keeps criterion from ever comparing a virtual figure with a real one.
+    // The names keep criterion from comparing virtual with real, or partial with complete.
     let time = if Bench::is_emulated() {
         "virtual-time"
     } else {
         "wall-time"
+    };
+    let traps = if Bench::counts_are_partial() {
+        "l0-traps-partial"
+    } else {
+        "l0-traps"
     };
     for depth in 1..=3 {
         let stack = LazyStack {
@@ -81,8 +86,6 @@ fn main() {
             cost.time.mul_f64(ops)
         });
         let in_traps = Criterion::default().with_measurement(L0Traps);
-        measure(in_traps, "l0-traps", &stack, |cost, ops| {
-            cost.l0_traps * ops
-        });
+        measure(in_traps, traps, &stack, |cost, ops| cost.l0_traps * ops);
     }
 }

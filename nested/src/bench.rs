@@ -1,5 +1,6 @@
 //! A stack that stays up between measurements, for benchmark harnesses.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -9,6 +10,8 @@ use nestvm_protocol::{FpUse, Workload};
 use crate::host::Host;
 use crate::meter::{Case, Meter};
 use crate::stack::{Launch, Launcher, Needs, StackArgs};
+
+const SERIES_PARAMETER: &str = "/sys/module/kvm_arm/parameters/nested_fp_elision";
 
 /// A running stack with default settings. It ends when dropped, or with the thread that booted it.
 pub struct Bench {
@@ -42,6 +45,12 @@ impl Bench {
     /// Whether stacks are emulated on this machine, and their time therefore virtual.
     pub fn is_emulated() -> bool {
         crate::host::choose(Default::default()).0.host == Host::Emulator
+    }
+
+    /// Whether this machine is the host and lacks the kernel series, so that [`Cost::l0_traps`]
+    /// misses the traps handled inside the world switch.
+    pub fn counts_are_partial() -> bool {
+        !Self::is_emulated() && !Path::new(SERIES_PARAMETER).exists()
     }
 
     /// The number of operations that `nestvm measure` would do on this stack.

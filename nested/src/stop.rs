@@ -27,10 +27,20 @@ pub enum Stop {
 pub fn catch_signals() -> io::Result<()> {
     [SIGHUP, SIGINT, SIGTERM]
         .into_iter()
+        .filter(|signal| *signal != SIGHUP || !under_nohup())
         .try_for_each(|signal| {
             let number = signal.cast_unsigned() as usize;
             signal_hook::flag::register_usize(signal, Arc::clone(&CAUGHT_SIGNAL), number).map(drop)
         })
+}
+
+fn under_nohup() -> bool {
+    // SAFETY: zeros are a valid `sigaction`, and without a new action the call only fills it in.
+    unsafe {
+        let mut current: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(SIGHUP, std::ptr::null(), &raw mut current);
+        current.sa_sigaction == libc::SIG_IGN
+    }
 }
 
 /// Acts as Ctrl-C would.

@@ -86,6 +86,10 @@ ensure_packages() {
     mapfile -t missing < <(missing_packages)
     ((${#missing[@]})) || return 0
     release=$(debian_release)
+    if [[ -z $release && ${missing[*]} == qemu-system-arm ]]; then
+        # A machine with nested KVM needs none, and nestvm itself tells any other the cure.
+        return
+    fi
     [[ -n $release ]] ||
         die "install your distribution's equivalents of these Debian packages" \
             "(QEMU must be $minimum_qemu or later): ${missing[*]}"

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -98,6 +98,24 @@ fn ctrl_c_ends_the_stack_and_keeps_the_log() {
     assert_mentions(&take_log(&error), &["last words"]);
     assert!(rustix::process::test_kill_process(emulator).is_err());
     assert_eq!(fs::read_dir(&temporary).unwrap().count(), 0);
+}
+
+#[test]
+fn a_hang_up_under_nohup_is_no_reason_to_stop() {
+    let mut nestvm = Command::new("nohup")
+        .arg(env!("CARGO_BIN_EXE_nestvm"))
+        .args("run --host emulator --depth 0 --timeout 1200".split(' '))
+        .script("echo ready; cat; exit 3")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    BufReader::new(nestvm.stdout.as_mut().unwrap())
+        .skip_until(b'\n')
+        .unwrap();
+    kill_process(Pid::from_child(&nestvm), Signal::HUP).unwrap();
+    ending(nestvm, 3);
 }
 
 #[test]

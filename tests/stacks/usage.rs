@@ -24,6 +24,10 @@ fn each_mistake_gets_its_cause_and_cure() {
             "neither a file nor a directory",
         ),
         ("run --copy-out /a:/proc/b", "cannot copy to /proc/b"),
+        (
+            "run --copy-out /a:/dev/null",
+            "would replace a link or a device",
+        ),
         ("run --disk /dev/null", "not a file or a block device"),
         ("run --rootfs /proc/version,ro", "cannot use the disk"),
         ("run --init", "--rootfs"),

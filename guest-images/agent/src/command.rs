@@ -10,7 +10,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use nestvm_protocol::{
     Chunk, ChunkWriter, Event, Receiver, Request, Run, Sender, Terminal, WindowSize, archive,
 };
@@ -30,8 +30,7 @@ pub fn run(run: &Run, uplink: Uplink) -> Result<()> {
     let status = execute(run, uplink.requests, &uplink.events)?;
     uplink.events.send(&Event::Exited(status))?;
     for path in &run.copy_out {
-        copy_out(path, &uplink.events)
-            .with_context(|| format!("cannot copy {} out", path.display()))?;
+        copy_out(path, &uplink.events)?;
     }
     Ok(())
 }
@@ -142,12 +141,9 @@ fn feed(mut requests: Receiver<Request>, mut input: File, is_terminal: bool) -> 
 }
 
 fn copy_out(path: &Path, events: &Sender<Event>) -> io::Result<()> {
-    if let Err(error) = archive::check_source(path) {
-        return events.send(&Event::CopyOut(Err(error.to_string())));
-    }
-    events.send(&Event::CopyOut(Ok(())))?;
     ChunkWriter::stream(
         |chunk| events.send(&Event::Chunk(chunk)),
         |out| archive::pack(path, out),
     )
+    .or_else(|error| events.send(&Event::CopyFailed(error.to_string())))
 }

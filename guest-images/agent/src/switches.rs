@@ -3,12 +3,14 @@
 
 use std::fs;
 use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nestvm_protocol::Switches;
 
 const KVM_DEBUGFS: &str = "/sys/kernel/debug/kvm";
+const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
 
 #[derive(Default)]
 pub struct Switchboard {
@@ -25,16 +27,26 @@ impl Switchboard {
             }
             Err(error) => bail!("it cannot read {KVM_DEBUGFS} ({error}); mount debugfs"),
         };
+        // KVM names each directory by the process's number in the initial namespace.
+        let namespace = fs::metadata("/proc/self/ns/pid").map(|file| file.ino());
+        ensure!(
+            namespace.unwrap_or(INITIAL_PID_NAMESPACE) == INITIAL_PID_NAMESPACE,
+            "a container cannot tell its VM from others; share the host's PID namespace"
+        );
         let prefix = format!("{pid}-");
         let options = vms
             .flatten()
             .find(|vm| vm.file_name().to_string_lossy().starts_with(&prefix))
             .and_then(|vm| fs::read_dir(vm.path().join("nested_opts")).ok())
             .context("its kernel lacks the nestvm series")?;
-        let files = options
+        let files: Vec<(_, PathBuf)> = options
             .flatten()
             .map(|file| (file.file_name().to_string_lossy().into_owned(), file.path()))
             .collect();
+        for (_, path) in &files {
+            let opened = fs::File::options().write(true).open(path);
+            opened.context("it may not write to debugfs; turn kernel lockdown off")?;
+        }
         Ok(Self { files })
     }
 

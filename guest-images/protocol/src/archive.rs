@@ -1,8 +1,9 @@
 //! Copies a file or a directory tree between levels.
 
 use std::fs;
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use crate::CopyTarget;
@@ -10,22 +11,34 @@ use crate::CopyTarget;
 /// The name of the copied item inside an archive, so that the sender never chooses a path.
 const ITEM: &str = "item";
 
-/// Archives `source`, following it if it is a link. Links inside it stay links.
+/// Files under /proc and /sys misstate their size, so small files are read before they are sized.
+const SMALL_FILE_BYTES: u64 = 64 << 10;
+
+/// Archives `source`, following it if it is a link. Links inside it stay links; sockets, pipes and
+/// devices, which have no contents, are left out.
 pub fn pack(source: &Path, out: &mut dyn Write) -> io::Result<()> {
+    check_source(source)?;
     let source = source.canonicalize()?;
     let mut archive = tar::Builder::new(out);
     archive.follow_symlinks(false);
-    if source.is_dir() {
-        archive.append_dir_all(ITEM, &source)?;
-    } else if source.metadata()?.len() == 0 {
-        // Files under /proc claim to be empty, and pipes are.
-        let mut contents = tempfile::tempfile()?;
-        io::copy(&mut fs::File::open(&source)?, &mut contents)?;
-        contents.set_permissions(source.metadata()?.permissions())?;
-        io::Seek::rewind(&mut contents)?;
-        archive.append_file(ITEM, &mut contents)?;
-    } else {
-        archive.append_path_with_name(&source, ITEM)?;
+    for entry in walkdir::WalkDir::new(&source) {
+        let entry = entry?;
+        let inside = entry
+            .path()
+            .strip_prefix(&source)
+            .map_err(io::Error::other)?;
+        let name: PathBuf = Path::new(ITEM).iter().chain(inside).collect();
+        let metadata = entry.metadata()?;
+        if metadata.is_file() && metadata.len() <= SMALL_FILE_BYTES {
+            let mut contents = tempfile::spooled_tempfile(1 << 20);
+            let mut header = tar::Header::new_gnu();
+            header.set_metadata(&metadata);
+            header.set_size(io::copy(&mut fs::File::open(entry.path())?, &mut contents)?);
+            contents.rewind()?;
+            archive.append_data(&mut header, name, contents)?;
+        } else if metadata.is_file() || metadata.is_dir() || metadata.is_symlink() {
+            archive.append_path_with_name(entry.path(), name)?;
+        }
     }
     archive.finish()
 }
@@ -58,9 +71,29 @@ pub fn resolve(target: &CopyTarget) -> io::Result<PathBuf> {
 /// Nothing appears until the whole archive has arrived, and nothing outside `destination` changes.
 pub fn unpack(mut input: impl Read, destination: &Path) -> io::Result<()> {
     let staging = staging_for(destination)?;
-    tar::Archive::new(&mut input).unpack(staging.path())?;
+    let unpacked = tar::Archive::new(&mut input).unpack(staging.path());
+    let opened = open_directories(staging.path());
+    unpacked.and(opened)?;
     io::copy(&mut input, &mut io::sink())?;
-    merge(&staging.path().join(ITEM), destination)
+    let item = staging.path().join(ITEM);
+    if item.is_symlink() {
+        // `pack` never sends one, and the next copy to this path would follow it.
+        return Err(io::Error::other("the copy is a link"));
+    }
+    merge(&item, destination)
+}
+
+/// Without full access to its directories, an ordinary user can neither move nor remove a tree.
+fn open_directories(directory: &Path) -> io::Result<()> {
+    let mode = directory.metadata()?.permissions().mode();
+    fs::set_permissions(directory, fs::Permissions::from_mode(mode | 0o700))?;
+    for entry in fs::read_dir(directory)? {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() {
+            open_directories(&entry.path())?;
+        }
+    }
+    Ok(())
 }
 
 /// A temporary directory from which files can be renamed to `destination`.
@@ -89,7 +122,7 @@ fn merge(from: &Path, to: &Path) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::{PermissionsExt, symlink};
+    use std::os::unix::fs::symlink;
 
     use super::*;
 
@@ -123,11 +156,33 @@ mod tests {
     }
 
     #[test]
-    fn a_file_that_claims_to_be_empty_arrives_whole() {
+    fn a_file_that_misstates_its_size_arrives_whole() {
         let root = tempfile::tempdir().unwrap();
-        copy(Path::new("/proc/version"), root.path().into());
-        let copied = fs::read(root.path().join("version")).unwrap();
-        assert_eq!(copied, fs::read("/proc/version").unwrap());
+        for path in ["/proc/version", "/sys/devices/system/cpu/online"] {
+            copy(Path::new(path), root.path().join("copy"));
+            assert_eq!(
+                fs::read(root.path().join("copy")).unwrap(),
+                fs::read(path).unwrap()
+            );
+        }
+    }
+
+    #[test]
+    fn sockets_are_left_out_and_directories_stay_removable() {
+        let root = tempfile::tempdir().unwrap();
+        let at = |path: &str| root.path().join(path);
+        fs::create_dir_all(at("tree/locked")).unwrap();
+        fs::set_permissions(at("tree/locked"), fs::Permissions::from_mode(0o555)).unwrap();
+        std::os::unix::net::UnixListener::bind(at("tree/socket")).unwrap();
+        symlink("nowhere", at("tree/link")).unwrap();
+
+        copy(&at("tree"), at("copy"));
+        assert_eq!(
+            at("copy/locked").metadata().unwrap().permissions().mode(),
+            0o40_755
+        );
+        assert_eq!(at("copy/link").read_link().unwrap(), Path::new("nowhere"));
+        assert_eq!(fs::read_dir(at("copy")).unwrap().count(), 2);
     }
 
     #[test]

@@ -48,10 +48,10 @@ pub enum Event {
     },
     Stdout(#[serde(with = "serde_bytes")] Vec<u8>),
     Stderr(#[serde(with = "serde_bytes")] Vec<u8>),
-    /// The command's status, as a shell gives it. One `CopyOut` per requested path follows.
+    /// The command's status, as a shell gives it. One archive per requested path follows.
     Exited(u8),
-    /// If `Ok`, followed by an archive, in chunks.
-    CopyOut(Result<(), String>),
+    /// Replaces the rest of an archive.
+    CopyFailed(String),
     Chunk(Chunk),
     /// Follows the copies. The disks are flushed, so the stack may be ended.
     Finished,

@@ -20,6 +20,14 @@ const POLL: Duration = Duration::from_millis(50);
 /// How long a panicking kernel may go on printing. At L3 a backtrace takes minutes.
 const PANIC_GRACE: Duration = Duration::from_secs(15);
 
+const PANIC_PAUSE: Duration = Duration::from_secs(3);
+
+struct Panic {
+    level: usize,
+    began: Instant,
+    latest: Instant,
+}
+
 /// Dropping it ends every level.
 pub struct Stack {
     process: HostProcess,
@@ -30,7 +38,7 @@ pub struct Stack {
     depth: usize,
     started: Instant,
     timeout: Option<Duration>,
-    panic: Option<(usize, Instant)>,
+    panic: Option<Panic>,
     kernels: Vec<String>,
     switches: Vec<Result<Switches, String>>,
 }
@@ -87,7 +95,7 @@ impl Stack {
 
     /// Whether a hypervisor has the kernel series' switches.
     pub fn is_switchable(&self, level: usize) -> bool {
-        self.switches[level].is_ok()
+        self.switches.get(level).is_some_and(Result::is_ok)
     }
 
     /// Tells the user of each hypervisor that will not do as `wanted` says.
@@ -142,9 +150,8 @@ impl Stack {
                 self.switches.push(switches);
             }
             Event::Console { level, bytes } if (1..=self.depth).contains(&level) => {
-                if self.logs.append(level, &bytes)? {
-                    self.panic.get_or_insert((level, Instant::now()));
-                }
+                let announced = self.logs.append(level, &bytes)?;
+                self.watch_for_panic(level, announced)?;
             }
             Event::Failed { level, cause } if level <= self.depth => {
                 return Err(self.failure(level, &cause));
@@ -154,11 +161,29 @@ impl Stack {
         Ok(None)
     }
 
-    /// Fails once the stack should end: on a signal, a time-out or a panic.
-    pub fn check(&mut self) -> Result<()> {
-        if let Some((level, _)) = self.panic.filter(|(_, seen)| seen.elapsed() > PANIC_GRACE) {
-            return Err(self.failure(level, "its kernel panicked"));
+    /// A kernel that has panicked prints without a pause, and then stops by itself. After a pause,
+    /// the words were therefore someone else's, such as a guest of the user's own.
+    fn watch_for_panic(&mut self, level: usize, announced: bool) -> Result<()> {
+        let now = Instant::now();
+        self.panic.take_if(|panic| now - panic.latest > PANIC_PAUSE);
+        if announced {
+            self.panic.get_or_insert(Panic {
+                level,
+                began: now,
+                latest: now,
+            });
         }
+        if let Some(panic) = self.panic.as_mut().filter(|panic| panic.level == level) {
+            panic.latest = now;
+            if now - panic.began > PANIC_GRACE {
+                return Err(self.failure(level, "its kernel panicked"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails once the stack should end: on a signal or a time-out.
+    pub fn check(&mut self) -> Result<()> {
         let expired = self.timeout.filter(|limit| self.started.elapsed() > *limit);
         let Some(stop) = stop::check().err().or(expired.map(Stop::TimedOut)) else {
             return Ok(());

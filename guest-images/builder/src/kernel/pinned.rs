@@ -32,7 +32,10 @@ impl Origins {
         let downloads = linux.with_file_name("downloads");
         files::empty_dir(&downloads)?;
         let tarball = self.download(pin, &downloads, lock).with_context(|| {
-            format!("cannot fetch the source (--kernel-source takes a linux-{version}.tar.xz)")
+            format!(
+                "cannot fetch the source (`nestvm images build --kernel-source` takes a \
+                 linux-{version}.tar.xz, and --kernel the Image that it prints)"
+            )
         })?;
         tarball::unpack(&tarball, linux, lock)?;
         files::remove(&downloads)?;
@@ -45,13 +48,18 @@ impl Origins {
     fn download(&self, pin: &Pin, dir: &Path, lock: &Lock) -> Result<PathBuf> {
         let version = pin.version;
         if let Some(mirror) = &self.debian_mirror {
-            if debian::fetch_source(dir, lock, mirror, "linux", pin.debian_version)? {
-                let tarball = dir.join(format!("linux_{version}.orig.tar.xz"));
-                let found = digest::of_file(&tarball)?;
-                ensure_pinned("Debian's tarball", &found, pin.debian_sha256)?;
-                return Ok(tarball);
+            match debian::fetch_source(dir, lock, mirror, "linux", pin.debian_version) {
+                Ok(true) => {
+                    let tarball = dir.join(format!("linux_{version}.orig.tar.xz"));
+                    let found = digest::of_file(&tarball)?;
+                    ensure_pinned("Debian's tarball", &found, pin.debian_sha256)?;
+                    return Ok(tarball);
+                }
+                Ok(false) => {
+                    progress::note(format_args!("Debian no longer carries Linux {version}"))
+                }
+                Err(error) => progress::note(format_args!("The Debian mirror failed: {error:#}")),
             }
-            progress::note(format_args!("Debian no longer carries Linux {version}"));
         }
 
         let major = version.split('.').next().unwrap_or_default();

@@ -48,7 +48,15 @@ impl CopyOut {
         let (source, target) = split(argument, colon, "--copy-out GUEST:HOST")?;
         let resolve = || {
             let destination = archive::resolve(&target)?;
-            archive::staging_for(&destination).map(|_| destination)
+            let existing = destination.symlink_metadata();
+            ensure!(
+                existing
+                    .ok()
+                    .is_none_or(|found| found.is_file() || found.is_dir()),
+                "the copy would replace a link or a device; name a file, or use standard output"
+            );
+            archive::staging_for(&destination)?;
+            Ok(destination)
         };
         let destination =
             resolve().with_context(|| format!("cannot copy to {}", target.path.display()))?;
@@ -64,28 +72,23 @@ impl CopyOut {
 
     /// The outer error ends the stack. The inner one affects this copy only.
     fn receive(&self, stack: &mut Stack) -> Result<Result<(), String>> {
-        match stack.next()? {
-            Event::CopyOut(Ok(())) => {}
-            Event::CopyOut(refusal) => return Ok(refusal),
-            _ => return Err(stack.out_of_turn()),
-        }
-        let mut fatal = None;
+        let mut cut_short = None;
         let mut chunks = ChunkReader::new(|| {
-            if fatal.is_none() {
-                fatal = match stack.next() {
+            if cut_short.is_none() {
+                cut_short = Some(match stack.next() {
                     Ok(Event::Chunk(chunk)) => return Ok(chunk),
-                    Ok(_) => Some(stack.out_of_turn()),
-                    Err(error) => Some(error),
-                };
+                    Ok(Event::CopyFailed(cause)) => Ok(Err(cause)),
+                    Ok(_) => Err(stack.out_of_turn()),
+                    Err(error) => Err(error),
+                });
             }
-            Err(io::Error::other("the stack has ended"))
+            Err(io::Error::other("the copy was cut short"))
         });
-        let unpacked = archive::unpack(&mut chunks, &self.destination);
-        // Skips what a failure left unread. An error here is in `fatal`.
+        let unpacked = archive::unpack(&mut chunks, &self.destination)
+            .with_context(|| format!("cannot write {}", self.destination.display()));
+        // Skips what a failure left unread. An error here is in `cut_short`.
         let _ = io::copy(&mut chunks, &mut io::sink());
-        let unpacked =
-            unpacked.with_context(|| format!("cannot write {}", self.destination.display()));
-        fatal.map_or(Ok(unpacked.map_err(|error| format!("{error:#}"))), Err)
+        cut_short.unwrap_or(Ok(unpacked.map_err(|error| format!("{error:#}"))))
     }
 }
 
