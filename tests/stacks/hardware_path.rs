@@ -30,7 +30,7 @@ fn the_arm64_build_runs_stacks_on_its_own_kvm_and_leaves_no_trace() {
          wait; echo $status
          nestvm measure --kernel Image --depth 2 --workload mmio --variant fp,off --ops 100 --json
          test $(cat /sys/module/kvm_arm/parameters/nested_fp_elision) = Y
-         test -z \"$(ls /tmp)$(pidof nestvm-vmm)\"",
+         left=$(ls /tmp; pidof nestvm-vmm || true); echo \"$left\" >&2; test -z \"$left\"",
     )
     .try_into()
     .unwrap();

@@ -9,7 +9,11 @@ use std::process::Child;
 
 use anyhow::{Context, Result};
 use nestvm_protocol::{Request, Sender, write_initrd};
-use rustix::process::{Pid, Signal, kill_process_group, set_parent_process_death_signal};
+use rustix::io::Errno;
+use rustix::process::{
+    Pid, Signal, WaitOptions, getpid, kill_process_group, set_child_subreaper,
+    set_parent_process_death_signal, waitpgid,
+};
 use tempfile::TempDir;
 
 use super::{Host, emulator, kvm};
@@ -61,6 +65,8 @@ impl HostProcess {
                         .iter()
                         .try_for_each(|port| port.relay_to(network.deepest()))?;
                 }
+                // The agent's VMM then becomes our child when the agent dies, and can be waited for.
+                set_child_subreaper(Some(getpid()))?;
                 let mut command = kvm::command(&launch.agent, directory.path());
                 command.stdout(OwnedFd::from(far_end.try_clone()?));
                 command
@@ -113,8 +119,13 @@ impl HostProcess {
 
 impl Drop for HostProcess {
     fn drop(&mut self) {
+        let group = Pid::from_child(&self.child);
         // Fails only if the group is gone already.
-        let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
-        let _ = self.child.wait();
+        let _ = kill_process_group(group, Signal::KILL);
+        // A VMM holds its disks and its TAP until it has finished dying.
+        while matches!(
+            waitpgid(group, WaitOptions::empty()),
+            Ok(_) | Err(Errno::INTR)
+        ) {}
     }
 }
