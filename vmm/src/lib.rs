@@ -6,19 +6,24 @@
 // Elsewhere, nothing but the tests can reach the code that a running VM uses.
 #![cfg_attr(not(target_arch = "aarch64"), allow(dead_code))]
 
+mod api;
 mod boot;
 pub mod cli;
 pub mod config;
 mod devices;
 mod events;
 pub mod host;
-#[cfg(target_arch = "aarch64")]
+mod instance;
+#[cfg_attr(not(target_arch = "aarch64"), path = "no_kvm.rs")]
 mod kvm;
 mod layout;
+mod logger;
 mod machine;
 mod memory;
+mod metrics;
 mod resources;
-#[allow(dead_code, reason = "the API is its only caller")]
+mod seccomp;
+mod sink;
 mod snapshot;
 mod socket;
 pub mod stats;

@@ -1,11 +1,13 @@
 //! Opens the host files that a configuration names.
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use crate::boot::{self, Images};
+use crate::boot::{self, BootFiles, Images};
 use crate::config::{Balloon, Entropy, VmConfig};
 use crate::devices::virtio::block::Disk;
 use crate::devices::virtio::net::Interface;
@@ -35,32 +37,7 @@ pub struct Backends {
 
 impl Backends {
     pub fn open(config: &VmConfig) -> Result<Self> {
-        let mut drives: Vec<_> = config.drives.iter().collect();
-        drives.sort_by_key(|drive| !drive.is_root_device);
-        let disks = drives.into_iter().map(|drive| {
-            let (id, path) = (&drive.drive_id, drive.path_on_host.display());
-            Disk::open(drive).with_context(|| format!("drive `{id}` ({path})"))
-        });
-        let disks = disks.collect::<Result<_>>()?;
-
-        let interfaces = config.network_interfaces.iter().map(|interface| {
-            let (id, tap) = (&interface.iface_id, &interface.host_dev_name);
-            Interface::open(interface).with_context(|| format!("network interface `{id}` ({tap})"))
-        });
-        let interfaces = interfaces.collect::<Result<_>>()?;
-
-        let vsock = config.vsock.as_ref().map(|vsock| {
-            let listener = Listener::bind(&vsock.uds_path).context("vsock.uds_path")?;
-            anyhow::Ok((listener, vsock.guest_cid))
-        });
-        let vsock = vsock.transpose()?;
-        Ok(Self {
-            disks,
-            interfaces,
-            balloon: config.balloon.clone(),
-            entropy: config.entropy.clone(),
-            vsock,
-        })
+        Opened::default().take_backends(config)
     }
 
     pub fn count(&self) -> usize {
@@ -72,16 +49,100 @@ impl Backends {
     }
 }
 
-impl Resources {
-    pub fn open(config: &VmConfig) -> Result<Self> {
+/// What is open for a VM that has not started. A bad path thus fails the request that names it.
+#[derive(Default)]
+pub struct Opened {
+    boot_files: Option<BootFiles>,
+    disks: BTreeMap<String, Disk>,
+    interfaces: BTreeMap<String, Interface>,
+    vsock: Option<Listener>,
+    stats: Option<Listener>,
+}
+
+/// One of the things in [`Opened`].
+pub enum Part {
+    Nothing,
+    BootFiles,
+    Drive(String),
+    Interface(String),
+    Vsock,
+    Stats,
+}
+
+impl Opened {
+    pub fn close(&mut self, part: &Part) {
+        match part {
+            Part::Nothing => {}
+            Part::BootFiles => self.boot_files = None,
+            Part::Drive(id) => drop(self.disks.remove(id)),
+            Part::Interface(id) => drop(self.interfaces.remove(id)),
+            Part::Vsock => self.vsock = None,
+            Part::Stats => self.stats = None,
+        }
+    }
+
+    /// Opens whatever `config` names that is not yet open.
+    pub fn complete(&mut self, config: &VmConfig) -> Result<()> {
+        if self.boot_files.is_none() && config.boot_source.has_kernel() {
+            self.boot_files = Some(BootFiles::open(&config.boot_source)?);
+        }
+        self.complete_backends(config)?;
+        if self.stats.is_none() {
+            self.stats = bind_stats(config)?;
+        }
+        Ok(())
+    }
+
+    fn complete_backends(&mut self, config: &VmConfig) -> Result<()> {
+        for drive in &config.drives {
+            let (id, path) = (&drive.drive_id, drive.path_on_host.display());
+            if let Entry::Vacant(entry) = self.disks.entry(id.clone()) {
+                entry.insert(Disk::open(drive).with_context(|| format!("drive `{id}` ({path})"))?);
+            }
+        }
+        for interface in &config.network_interfaces {
+            let (id, tap) = (&interface.iface_id, &interface.host_dev_name);
+            if let Entry::Vacant(entry) = self.interfaces.entry(id.clone()) {
+                let name = || format!("network interface `{id}` ({tap})");
+                entry.insert(Interface::open(interface).with_context(name)?);
+            }
+        }
+        if let (None, Some(vsock)) = (&self.vsock, &config.vsock) {
+            self.vsock = Some(Listener::bind(&vsock.uds_path).context("vsock.uds_path")?);
+        }
+        Ok(())
+    }
+
+    fn take_backends(&mut self, config: &VmConfig) -> Result<Backends> {
+        self.complete_backends(config)?;
+        let mut drives: Vec<_> = config.drives.iter().collect();
+        drives.sort_by_key(|drive| !drive.is_root_device);
+        let guest_cid = config.vsock.as_ref().map(|vsock| vsock.guest_cid);
+        Ok(Backends {
+            disks: (drives.into_iter())
+                .filter_map(|drive| self.disks.remove(&drive.drive_id))
+                .collect(),
+            interfaces: (config.network_interfaces.iter())
+                .filter_map(|interface| self.interfaces.remove(&interface.iface_id))
+                .collect(),
+            balloon: config.balloon.clone(),
+            entropy: config.entropy.clone(),
+            vsock: self.vsock.take().zip(guest_cid),
+        })
+    }
+
+    /// If the start then fails, the next attempt opens what has been taken again.
+    pub fn take_resources(&mut self, config: &VmConfig) -> Result<Resources> {
+        self.complete(config)?;
+        let files = (self.boot_files.as_ref())
+            .context("there is no kernel; set kernel_image_path in the boot source")?;
         let machine = &config.machine_config;
         let mut ram = Ram::allocate(machine.mem_size_mib, machine.huge_pages)?;
-        let images = boot::load(&config.boot_source, ram.bytes_mut())?;
-        Ok(Self {
+        Ok(Resources {
+            images: boot::load(files, ram.bytes_mut())?,
             ram,
-            images,
-            backends: Backends::open(config)?,
-            stats: bind_stats(config)?,
+            backends: self.take_backends(config)?,
+            stats: self.stats.take(),
         })
     }
 }

@@ -68,8 +68,8 @@ impl Drop for Listener {
 
 /// Connects without blocking: a listener whose queue is full counts as absent.
 pub fn dial(path: &Path) -> io::Result<UnixStream> {
-    let socket = socket2::Socket::new(socket2::Domain::UNIX, socket2::Type::STREAM, None)?;
-    socket.set_nonblocking(true)?;
+    let kind = socket2::Type::from(libc::SOCK_STREAM | libc::SOCK_NONBLOCK);
+    let socket = socket2::Socket::new(socket2::Domain::UNIX, kind, None)?;
     socket.connect(&socket2::SockAddr::unix(path)?)?;
     Ok(std::os::fd::OwnedFd::from(socket).into())
 }

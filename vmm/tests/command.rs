@@ -22,6 +22,10 @@ fn run(dir: &Path, words: &str) -> (i32, String) {
 fn bad_arguments_exit_153() {
     for (words, expected) in [
         ("--no-api", "--config-file"),
+        (
+            "--no-api --config-file c --start-time-us x",
+            "invalid digit",
+        ),
         ("--no-api --config-file c --no-api", "multiple times"),
         ("--no-api --config-file c --id a_b", "hyphens"),
         (
@@ -34,6 +38,33 @@ fn bad_arguments_exit_153() {
             code == 153 && message.contains(expected),
             "{words}: {code} {message}"
         );
+    }
+}
+
+#[test]
+fn a_bad_log_level_exits_152() {
+    let (code, message) = run(Path::new("/"), "--no-api --config-file c --level loud");
+    assert!(code == 152 && message.contains("`loud`"), "{message}");
+}
+
+#[test]
+fn a_file_in_the_place_of_the_api_socket_is_fatal_and_survives() {
+    let dir = tempfile::tempdir().unwrap();
+    fs::write(dir.path().join("api"), "mine").unwrap();
+    let (code, message) = run(dir.path(), "--api-sock api");
+    assert!(code == 1 && message.contains("exists already"), "{message}");
+    assert_eq!(fs::read(dir.path().join("api")).unwrap(), b"mine");
+}
+
+#[test]
+fn versions_are_printed_as_clients_parse_them() {
+    for (flag, start) in [
+        ("--version", "Firecracker v1."),
+        ("--snapshot-version", "v1."),
+    ] {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_nestvm-vmm"));
+        let output = command.arg(flag).output().unwrap();
+        assert!(output.status.success() && output.stdout.starts_with(start.as_bytes()));
     }
 }
 

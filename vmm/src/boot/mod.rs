@@ -4,7 +4,9 @@ pub mod cmdline;
 pub mod fdt;
 mod kernel;
 
-use std::io::Read;
+use std::fs::File;
+use std::io::Seek;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -26,18 +28,43 @@ pub struct Images {
     pub fdt: Region,
 }
 
-/// Copies the kernel and the initrd into `ram`, and sets aside room for the device tree.
-pub fn load(source: &BootSource, ram: &mut [u8]) -> Result<Images> {
-    let fdt = ram.len() - FDT_SPACE;
-    let path = &source.kernel_image_path;
-    let space = ram.get_mut(RAM_RESERVED..fdt).unwrap_or_default();
-    let kernel = open_sized(path, false)
-        .and_then(|(file, _)| kernel::load(file, space))
-        .with_context(|| format!("kernel {}", path.display()))?;
+/// A boot source's files. They can be loaded again after a start has failed.
+pub struct BootFiles {
+    kernel: NamedFile,
+    initrd: Option<NamedFile>,
+}
 
-    let initrd = source.initrd_path.as_deref().map(|path| {
-        load_initrd(path, &mut ram[..fdt], RAM_RESERVED + kernel.end)
-            .with_context(|| format!("initrd {}", path.display()))
+struct NamedFile {
+    file: File,
+    size: u64,
+    /// For messages.
+    name: String,
+}
+
+impl BootFiles {
+    pub fn open(source: &BootSource) -> Result<Self> {
+        let open = |role, path: &Path| {
+            let name = format!("{role} {}", path.display());
+            let (file, size) = open_sized(path, false).context(name.clone())?;
+            anyhow::Ok(NamedFile { file, size, name })
+        };
+        let kernel = open("kernel", &source.kernel_image_path)?;
+        let initrd = source.initrd_path.as_ref().map(|path| open("initrd", path));
+        let initrd = initrd.transpose()?;
+        Ok(Self { kernel, initrd })
+    }
+}
+
+/// Copies the kernel and the initrd into `ram`, and sets aside room for the device tree.
+pub fn load(files: &BootFiles, ram: &mut [u8]) -> Result<Images> {
+    let fdt = ram.len() - FDT_SPACE;
+    let space = ram.get_mut(RAM_RESERVED..fdt).unwrap_or_default();
+    let mut file = &files.kernel.file;
+    file.rewind()?;
+    let kernel = kernel::load(file, space).context(files.kernel.name.clone())?;
+
+    let initrd = files.initrd.as_ref().map(|initrd| {
+        load_initrd(initrd, &mut ram[..fdt], RAM_RESERVED + kernel.end).context(initrd.name.clone())
     });
     Ok(Images {
         entry: RAM_BASE + (RAM_RESERVED + kernel.start) as u64,
@@ -46,8 +73,8 @@ pub fn load(source: &BootSource, ram: &mut [u8]) -> Result<Images> {
     })
 }
 
-fn load_initrd(path: &Path, ram: &mut [u8], kernel_end: usize) -> Result<Region> {
-    let (mut file, size) = open_sized(path, false)?;
+fn load_initrd(initrd: &NamedFile, ram: &mut [u8], kernel_end: usize) -> Result<Region> {
+    let (file, size) = (&initrd.file, initrd.size);
     ensure!(size > 0, "the file is empty");
     let len = usize::try_from(size)?;
     let start = ram.len().saturating_sub(len) / LARGEST_PAGE * LARGEST_PAGE;
@@ -56,7 +83,7 @@ fn load_initrd(path: &Path, ram: &mut [u8], kernel_end: usize) -> Result<Region>
         "it and the kernel fill {} MiB; raise mem_size_mib well above that",
         (kernel_end + len + FDT_SPACE).div_ceil(1 << 20)
     );
-    file.read_exact(&mut ram[start..start + len])?;
+    file.read_exact_at(&mut ram[start..start + len], 0)?;
     Ok(Region::new(RAM_BASE + start as u64, size))
 }
 
@@ -75,7 +102,7 @@ mod tests {
         };
         fs::write(&source.kernel_image_path, kernel::tests::image(1 << 20)).unwrap();
         fs::write(dir.path().join("initrd"), initrd).unwrap();
-        load(&source, ram)
+        load(&BootFiles::open(&source)?, ram)
     }
 
     #[test]

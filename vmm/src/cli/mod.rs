@@ -1,92 +1,32 @@
 //! The `nestvm-vmm` command, with Firecracker's flags and exit codes.
 
-mod process;
+mod arguments;
+pub(crate) mod process;
 
-use std::ffi::OsString;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::io::{self, Read, Write};
+use std::path::Path;
 use std::process::ExitCode;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use clap::error::ErrorKind;
-use clap::{CommandFactory, Parser};
 
-use crate::boot::cmdline;
-use crate::config::VmConfig;
+use crate::api::Api;
+use crate::config::{self, VmConfig};
+use crate::events::EventLoop;
+use crate::instance::{FIRECRACKER_VERSION, Instance, Options};
 use crate::machine::Transport;
-use crate::resources::Resources;
+use crate::metrics::Metrics;
+use crate::{logger, seccomp, snapshot};
+use arguments::Arguments;
 
+const FAILURE: u8 = 1;
+const BAD_LOG_LEVEL: u8 = 152;
 const BAD_ARGUMENTS: u8 = 153;
 const MAX_CONFIG_LEN: u64 = 1 << 20;
 
-/// Firecracker's flags that this VMM lacks.
-const UNSUPPORTED_FLAGS: [&str; 17] = [
-    "--api-sock",
-    "--boot-timer",
-    "--describe-snapshot",
-    "--http-api-max-payload-size",
-    "--level",
-    "--log-path",
-    "--metadata",
-    "--metrics-path",
-    "--mmds-size-limit",
-    "--module",
-    "--parent-cpu-time-us",
-    "--seccomp-filter",
-    "--show-level",
-    "--show-log-origin",
-    "--snapshot-version",
-    "--start-time-cpu-us",
-    "--start-time-us",
-];
-
-/// Runs one arm64 virtual machine, whose guest can be a hypervisor.
-#[derive(Debug, Parser)]
-#[command(name = "nestvm-vmm", version)]
-struct Arguments {
-    /// A Firecracker configuration, which may have the extra key `nested`
-    #[arg(long, value_name = "PATH")]
-    config_file: PathBuf,
-    /// Boot straight away, without an API socket
-    #[arg(long, required = true)]
-    no_api: bool,
-    /// Put virtio devices on PCI instead of MMIO, which halves the traps per request
-    #[arg(long)]
-    enable_pci: bool,
-    /// The VM's name: up to 64 letters, digits and hyphens
-    #[arg(long, default_value = "anonymous-instance", value_parser = parse_id)]
-    id: String,
-    /// Install no system call filter
-    #[arg(long)]
-    no_seccomp: bool,
-}
-
-fn parse_id(id: &str) -> Result<String, &'static str> {
-    let valid = (1..=64).contains(&id.len()) && id.chars().all(|c| c.is_alphanumeric() || c == '-');
-    valid
-        .then(|| id.into())
-        .ok_or("use 1 to 64 letters, digits and hyphens")
-}
-
-fn parse_arguments(words: impl Iterator<Item = OsString>) -> Result<Arguments, clap::Error> {
-    // Firecracker ignores everything after a bare `--`.
-    let words: Vec<_> = words.take_while(|word| word != "--").collect();
-    match UNSUPPORTED_FLAGS
-        .iter()
-        .find(|flag| words.iter().any(|word| word == *flag))
-    {
-        Some(flag) => {
-            let message = format!("{flag} is not supported by nestvm-vmm");
-            Err(Arguments::command().error(ErrorKind::UnknownArgument, message))
-        }
-        None => Arguments::try_parse_from(words),
-    }
-}
-
 /// Does what the process's arguments say, and returns its exit code.
 pub fn main() -> ExitCode {
-    let arguments = match parse_arguments(env::args_os()) {
+    let arguments = match Arguments::read(env::args_os()) {
         Ok(arguments) => arguments,
         Err(error) => {
             // With the stream closed, there is nobody to tell.
@@ -94,15 +34,77 @@ pub fn main() -> ExitCode {
             return ExitCode::from(if error.use_stderr() { BAD_ARGUMENTS } else { 0 });
         }
     };
+    if let Err(error) = arguments.logger().level_filter() {
+        return fail(&error.into(), BAD_LOG_LEVEL);
+    }
     let outcome = run(&arguments);
     process::restore_terminal();
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("nestvm-vmm: {error:#}");
-            ExitCode::FAILURE
+    outcome.map_or_else(|error| fail(&error, FAILURE), |()| ExitCode::SUCCESS)
+}
+
+fn fail(error: &anyhow::Error, code: u8) -> ExitCode {
+    // Whoever has a log file may not be reading standard error.
+    if logger::has_own_file() {
+        log::error!("{error:#}");
+    }
+    // With the stream closed, there is nobody to tell.
+    let _ = writeln!(io::stderr(), "nestvm-vmm: {error:#}");
+    code.into()
+}
+
+fn run(arguments: &Arguments) -> Result<()> {
+    let text = if arguments.version {
+        let own = env!("CARGO_PKG_VERSION");
+        format!("Firecracker v{FIRECRACKER_VERSION}\nnestvm-vmm {own}")
+    } else if arguments.snapshot_version {
+        format!("v{}", snapshot::VERSION)
+    } else if let Some(path) = &arguments.describe_snapshot {
+        format!("v{}", snapshot::describe(path)?)
+    } else {
+        return serve(arguments);
+    };
+    Ok(io::stdout().write_all((text + "\n").as_bytes())?)
+}
+
+fn serve(arguments: &Arguments) -> Result<()> {
+    process::handle_fatal_errors().context("cannot handle signals")?;
+    logger::install(&arguments.id)?;
+    logger::configure(&arguments.logger())?;
+    if !arguments.no_seccomp {
+        seccomp::enable()?;
+    }
+    let config = (arguments.config_file.as_deref())
+        .map(|path| read_config(path).with_context(|| path.display().to_string()))
+        .transpose()?;
+
+    let mut events = EventLoop::new().context("cannot create the event loop")?;
+    let max_body_len = arguments.http_api_max_payload_size;
+    let api = (!arguments.no_api)
+        .then(|| Api::listen(&arguments.api_sock, max_body_len, &mut events))
+        .transpose()?;
+    let options = Options {
+        id: arguments.id.clone(),
+        transport: if arguments.enable_pci {
+            Transport::Pci
+        } else {
+            Transport::Mmio
+        },
+        has_api: api.is_some(),
+    };
+    let mut instance = Instance::new(options, metrics(arguments)?);
+    if let Some(config) = config {
+        instance.start_with(config, &mut events)?;
+    }
+    api.iter().for_each(Api::keep_socket_file);
+
+    while !instance.has_ended() {
+        let timeout_ms = instance.tick();
+        events.turn(timeout_ms).context("cannot wait for events")?;
+        if let Some(api) = &api {
+            api.serve(&mut instance, &mut events)?;
         }
     }
+    instance.finish(&events)
 }
 
 fn read_config(path: &Path) -> Result<VmConfig> {
@@ -116,34 +118,22 @@ fn read_config(path: &Path) -> Result<VmConfig> {
     Ok(VmConfig::from_json(&text)?)
 }
 
-fn run(arguments: &Arguments) -> Result<()> {
-    process::handle_fatal_errors().context("cannot handle signals")?;
-    let path = &arguments.config_file;
-    let config = read_config(path).with_context(|| path.display().to_string())?;
-    let transport = if arguments.enable_pci {
-        Transport::Pci
-    } else {
-        Transport::Mmio
-    };
-    let cmdline = cmdline::build(&config, transport)?;
-    let resources = Resources::open(&config)?;
-    if cmdline::wants_console(&config) {
-        process::give_terminal_to_guest().context("cannot set up the terminal")?;
+fn metrics(arguments: &Arguments) -> Result<Metrics> {
+    let mut metrics = Metrics::new(&arguments.id);
+    if let Some(metrics_path) = arguments.metrics_path.clone() {
+        metrics.configure(config::Metrics {
+            metrics_path,
+            ..Default::default()
+        })?;
     }
-    boot(&config, transport, &cmdline, resources)
-}
-
-#[cfg(target_arch = "aarch64")]
-fn boot(config: &VmConfig, transport: Transport, cmdline: &str, host: Resources) -> Result<()> {
-    let mut events = crate::events::EventLoop::new().context("cannot create the event loop")?;
-    let vm = crate::kvm::RunningVm::boot(config, transport, cmdline, host, &mut events)?;
-    while !vm.has_ended() {
-        events.turn(-1).context("cannot wait for events")?;
+    if let Some(start) = arguments.start_time_us {
+        let spent = process::microseconds(libc::CLOCK_MONOTONIC).saturating_sub(start);
+        metrics.set("api_server", "process_startup_time_us", spent);
     }
-    vm.finish(&events)
-}
-
-#[cfg(not(target_arch = "aarch64"))]
-fn boot(_: &VmConfig, _: Transport, _: &str, _: Resources) -> Result<()> {
-    Err(crate::host::ProbeError::NotArm64.into())
+    if let Some(start) = arguments.start_time_cpu_us {
+        let own = process::microseconds(libc::CLOCK_PROCESS_CPUTIME_ID).saturating_sub(start);
+        let spent = own.saturating_add(arguments.parent_cpu_time_us);
+        metrics.set("api_server", "process_startup_time_cpu_us", spent);
+    }
+    Ok(metrics)
 }

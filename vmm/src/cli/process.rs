@@ -1,4 +1,4 @@
-//! What belongs to the whole process: the terminal's mode, fatal signals and panics.
+//! What belongs to the whole process: the terminal's mode, fatal signals, panics and clocks.
 
 use std::ffi::{c_int, c_void};
 use std::io::{self, IsTerminal};
@@ -7,6 +7,8 @@ use std::panic;
 use std::sync::OnceLock;
 
 use vmm_sys_util::signal::register_signal_handler;
+
+use crate::seccomp;
 
 /// Firecracker's exit codes for fatal signals.
 const EXIT_CODES: [(c_int, c_int); 7] = [
@@ -57,8 +59,12 @@ pub fn restore_terminal() {
     }
 }
 
-extern "C" fn on_fatal_signal(signal: c_int, _: *mut libc::siginfo_t, _: *mut c_void) {
+extern "C" fn on_fatal_signal(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
     restore_terminal();
+    if signal == libc::SIGSYS {
+        // SAFETY: the kernel passes valid information to a handler that is registered as ours is.
+        seccomp::report_violation(unsafe { &*info });
+    }
     // SAFETY: these calls touch no memory of ours, and are allowed in a signal handler.
     unsafe {
         if let Some((_, code)) = EXIT_CODES.iter().find(|(fatal, _)| *fatal == signal) {
@@ -67,6 +73,17 @@ extern "C" fn on_fatal_signal(signal: c_int, _: *mut libc::siginfo_t, _: *mut c_
         libc::signal(signal, libc::SIG_DFL);
         libc::raise(signal);
     }
+}
+
+/// The reading of one of Linux's standard clocks.
+pub fn microseconds(clock: libc::clockid_t) -> u64 {
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: `time` has room for the result.
+    unsafe { libc::clock_gettime(clock, &raw mut time) };
+    (time.tv_sec * 1_000_000 + time.tv_nsec / 1000).cast_unsigned()
 }
 
 /// Makes a fatal signal, or a panic on any thread, restore the terminal and end the process.

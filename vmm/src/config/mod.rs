@@ -17,7 +17,7 @@ pub use devices::{
     Balloon, CacheType, Drive, Entropy, IoEngine, NetworkInterface, RateLimiter, TokenBucket, Vsock,
 };
 pub use parse::nearest_valid_name;
-use parse::null_as_default;
+pub(crate) use parse::{null_as_default, parse};
 pub use validate::{ConfigError, MAX_VCPUS};
 
 /// Everything that describes one VM.
@@ -69,6 +69,13 @@ pub struct BootSource {
     pub initrd_path: Option<PathBuf>,
     /// The kernel's command line. The guest has a serial port only if this contains `console=`.
     pub boot_args: Option<String>,
+}
+
+impl BootSource {
+    /// False until the API has been given a boot source.
+    pub(crate) fn has_kernel(&self) -> bool {
+        !self.kernel_image_path.as_os_str().is_empty()
+    }
 }
 
 /// The `machine-config` key.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde::de::IgnoredAny;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Deserializer};
 
 use super::{ConfigError, VmConfig};
@@ -27,9 +27,8 @@ const TOP_LEVEL_KEYS: [&str; 14] = [
 impl VmConfig {
     /// Parses and validates the text of a configuration file.
     pub fn from_json(text: &str) -> Result<Self, ConfigError> {
-        let text = text.trim_start_matches('\u{feff}');
         refuse_mistyped_top_level_keys(text)?;
-        let config: Self = serde_json::from_str(text).map_err(explain)?;
+        let config: Self = parse(text)?;
         config.validate()?;
         Ok(config)
     }
@@ -38,7 +37,7 @@ impl VmConfig {
 /// Firecracker ignores unknown top-level keys, and people keep notes in them. So do we, unless the
 /// key is so close to a real one that ignoring it would drop a setting.
 fn refuse_mistyped_top_level_keys(text: &str) -> Result<(), ConfigError> {
-    let keys: BTreeMap<String, IgnoredAny> = serde_json::from_str(text).map_err(explain)?;
+    let keys: BTreeMap<String, IgnoredAny> = parse(text)?;
     for key in keys.keys() {
         let lower = key.to_lowercase();
         let Some(valid) = nearest(&lower, TOP_LEVEL_KEYS) else {
@@ -54,6 +53,11 @@ fn refuse_mistyped_top_level_keys(text: &str) -> Result<(), ConfigError> {
         }
     }
     Ok(())
+}
+
+/// Parses a file or a request's body.
+pub(crate) fn parse<T: DeserializeOwned>(text: &str) -> Result<T, ConfigError> {
+    serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(explain)
 }
 
 fn explain(error: serde_json::Error) -> ConfigError {
@@ -80,7 +84,7 @@ fn nearest<'a>(typed: &str, names: impl IntoIterator<Item = &'a str>) -> Option<
 }
 
 /// Reads `null` as if the key were absent.
-pub(super) fn null_as_default<'de, D, T>(deserializer: D) -> Result<T, D::Error>
+pub(crate) fn null_as_default<'de, D, T>(deserializer: D) -> Result<T, D::Error>
 where
     D: Deserializer<'de>,
     T: Deserialize<'de> + Default,

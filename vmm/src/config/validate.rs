@@ -2,7 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use super::{Drive, HugePages, IoEngine, MachineConfig, Nested, VmConfig, Vsock};
+use log::LevelFilter;
+
+use super::{
+    Balloon, Drive, HugePages, IoEngine, Logger, MachineConfig, Nested, NetworkInterface, VmConfig,
+    Vsock,
+};
+use crate::devices::virtio::net::parse_mac;
 
 /// The most processors that a VM can have.
 pub const MAX_VCPUS: u32 = 32;
@@ -45,8 +51,6 @@ impl VmConfig {
                 "`free_page_hinting`",
                 self.balloon.as_ref().is_some_and(|it| it.free_page_hinting),
             ),
-            ("`logger`", self.logger.is_some()),
-            ("`metrics`", self.metrics.is_some()),
             ("`mmds-config`", self.mmds_config.is_some()),
             ("`cpu-config`", self.cpu_config.is_some()),
             ("`memory-hotplug`", self.memory_hotplug.is_some()),
@@ -55,6 +59,11 @@ impl VmConfig {
         self.machine_config.validate()?;
         self.nested.validate()?;
         self.vsock.iter().try_for_each(Vsock::validate)?;
+        self.logger.as_ref().map(Logger::level_filter).transpose()?;
+        if let Some(balloon) = &self.balloon {
+            balloon.validate(&self.machine_config)?;
+        }
+        validate_interfaces(&self.network_interfaces)?;
 
         let mut ids = BTreeSet::new();
         for drive in &self.drives {
@@ -118,6 +127,56 @@ impl Drive {
     }
 }
 
+fn validate_interfaces(interfaces: &[NetworkInterface]) -> Result<(), ConfigError> {
+    let (mut ids, mut macs) = (BTreeSet::new(), BTreeSet::new());
+    for interface in interfaces {
+        let id = &interface.iface_id;
+        require!(ids.insert(id), "two interfaces have the iface_id `{id}`");
+        if let Some(text) = &interface.guest_mac {
+            let mac = parse_mac(text);
+            require!(
+                mac.is_some(),
+                "guest_mac `{text}` must be six hexadecimal bytes, such as 06:00:ac:10:00:02"
+            );
+            require!(macs.insert(mac), "two interfaces have the guest_mac {text}");
+        }
+        if let Some(mtu) = interface.mtu {
+            require!(mtu >= 68, "mtu is {mtu}; it must be from 68 to 65535");
+        }
+    }
+    Ok(())
+}
+
+impl Balloon {
+    fn validate(&self, machine: &MachineConfig) -> Result<(), ConfigError> {
+        refuse([("`free_page_hinting`", self.free_page_hinting)])?;
+        let (amount, memory) = (self.amount_mib, machine.mem_size_mib);
+        require!(
+            u64::from(amount) <= memory,
+            "the balloon's amount_mib, {amount}, is more than mem_size_mib, {memory}"
+        );
+        require!(
+            machine.huge_pages != HugePages::Hugetlb2M,
+            "a balloon cannot give back reserved huge pages; set huge_pages to Transparent"
+        );
+        Ok(())
+    }
+}
+
+impl Logger {
+    pub(crate) fn level_filter(&self) -> Result<Option<LevelFilter>, ConfigError> {
+        let Some(name) = &self.level else {
+            return Ok(None);
+        };
+        let level = name.to_lowercase().replace("warning", "warn").parse().ok();
+        require!(
+            level.is_some(),
+            "the log level `{name}` must be Off, Error, Warn, Info, Debug or Trace"
+        );
+        Ok(level)
+    }
+}
+
 impl Vsock {
     fn validate(&self) -> Result<(), ConfigError> {
         let cid = self.guest_cid;
@@ -139,6 +198,9 @@ mod tests {
         let drive =
             |id| format!(r#"{{"drive_id": "{id}", "is_root_device": true, "path_on_host": "d"}}"#);
         let drives = |a, b| format!(r#""drives": [{}, {}]"#, drive(a), drive(b));
+        let nic = |id, field| format!(r#"{{"iface_id": "{id}", "host_dev_name": "t", {field}}}"#);
+        let first = nic("a", r#""guest_mac": "06:00:00:00:00:0a""#);
+        let nics = |id, field| format!(r#""network-interfaces": [{first}, {}]"#, nic(id, field));
         for (extra, expected) in [
             (machine(r#""vcpu_count": 33, "mem_size_mib": 2"#), "1 to 32"),
             (machine(r#""vcpu_count": 0, "mem_size_mib": 2"#), "1 to 32"),
@@ -155,6 +217,21 @@ mod tests {
                 r#""vsock": {"guest_cid": 2, "uds_path": "v"}"#.into(),
                 "reserved",
             ),
+            (
+                nics("a", r#""mtu": 68"#),
+                "two interfaces have the iface_id",
+            ),
+            (nics("b", r#""mtu": 67"#), "from 68"),
+            (nics("b", r#""guest_mac": "06:00""#), "six hexadecimal"),
+            (
+                nics("b", r#""guest_mac": "06:00:00:00:00:0A""#),
+                "two interfaces have the guest_mac",
+            ),
+            (
+                r#""balloon": {"amount_mib": 129, "deflate_on_oom": true}"#.into(),
+                "more than mem_size_mib",
+            ),
+            (r#""logger": {"level": "loud"}"#.into(), "`loud` must be"),
             (r#""mmds-config": {}"#.into(), "`mmds-config` is not"),
             (r#""pmem": [{}]"#.into(), "`pmem` is not"),
         ] {

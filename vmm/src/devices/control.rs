@@ -25,7 +25,6 @@ pub struct Devices {
     pub(crate) entropy: Option<Handle<Entropy>>,
 }
 
-#[allow(dead_code, reason = "the API is their only caller")]
 impl Devices {
     /// Giving the present path again makes the guest see that the file has been resized.
     pub fn update_drive(

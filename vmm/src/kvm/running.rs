@@ -93,7 +93,6 @@ pub struct RunningVm {
     transport: Transport,
 }
 
-#[allow(dead_code, reason = "the API is their only caller")]
 impl RunningVm {
     /// A failure leaves `events` as it was.
     pub fn boot(

@@ -13,6 +13,7 @@ use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
 use super::vcpu::{Stop, Vcpu};
 use crate::devices::bus::Bus;
 use crate::events::{EventLoop, EventSet, Handler, Watcher, lock};
+use crate::seccomp::{self, Thread};
 
 thread_local! {
     /// The flag of the vCPU that this thread runs, if any.
@@ -97,7 +98,10 @@ impl Shared {
     }
 
     fn drive(&self, index: usize) -> Result<()> {
-        let mut outcome = Ok(Stop::Interrupted);
+        let mut outcome = seccomp::confine(Thread::Vcpu).map(|()| Stop::Interrupted);
+        if outcome.is_err() {
+            self.give(Order::Stop);
+        }
         while self.wait_to_run() {
             outcome = self.run_until_kicked(&mut lock(&self.vcpus[index]));
         }

@@ -6,6 +6,7 @@ use std::{io, mem, thread};
 
 use super::disk::{Completion, Disk, Request};
 use crate::events::{Watcher, lock};
+use crate::seccomp::{self, Thread};
 
 /// A request, with the disk that the drive had when the guest made it.
 pub struct Job {
@@ -62,6 +63,7 @@ impl Worker {
         let worker = Self(Arc::default());
         let shared = worker.0.clone();
         thread::Builder::new().name("disk".into()).spawn(move || {
+            seccomp::confine(Thread::Disk).expect("the kernel has offered filters");
             while let Some(job) = shared.next_job() {
                 let completion = job.run();
                 shared.update(|state| {

@@ -1,0 +1,228 @@
+//! The request bodies that have no key in the configuration file.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail, ensure};
+use serde::Deserialize;
+
+use crate::config::{HugePages, MachineConfig, RateLimiter, null_as_default};
+use crate::instance::{Action, Control, Setting};
+use crate::snapshot::Overrides;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct InstanceAction {
+    action_type: ActionType,
+}
+
+#[derive(Deserialize)]
+enum ActionType {
+    InstanceStart,
+    FlushMetrics,
+    SendCtrlAltDel,
+}
+
+impl InstanceAction {
+    pub fn into_action(self) -> Result<Action> {
+        Ok(match self.action_type {
+            ActionType::InstanceStart => Action::Start,
+            ActionType::FlushMetrics => Control::FlushMetrics.into(),
+            ActionType::SendCtrlAltDel => bail!(
+                "SendCtrlAltDel is not supported on arm64; reboot from inside the guest, or send \
+                 the VMM SIGTERM"
+            ),
+        })
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct VmUpdate {
+    state: VmState,
+}
+
+#[derive(Deserialize)]
+enum VmState {
+    Paused,
+    Resumed,
+}
+
+impl From<VmUpdate> for Control {
+    fn from(update: VmUpdate) -> Self {
+        match update.state {
+            VmState::Paused => Self::Pause,
+            VmState::Resumed => Self::Resume,
+        }
+    }
+}
+
+#[derive(Default, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct MachineUpdate {
+    vcpu_count: Option<u32>,
+    mem_size_mib: Option<u64>,
+    smt: Option<bool>,
+    track_dirty_pages: Option<bool>,
+    huge_pages: Option<HugePages>,
+    cpu_template: Option<String>,
+}
+
+impl MachineUpdate {
+    pub fn into_action(self) -> Result<Action> {
+        ensure!(self != Self::default(), "the body names nothing to change");
+        Ok(Setting::MachineUpdate(self).into())
+    }
+
+    pub fn apply(self, old: &MachineConfig) -> MachineConfig {
+        MachineConfig {
+            vcpu_count: self.vcpu_count.unwrap_or(old.vcpu_count),
+            mem_size_mib: self.mem_size_mib.unwrap_or(old.mem_size_mib),
+            smt: self.smt.unwrap_or(old.smt),
+            track_dirty_pages: self.track_dirty_pages.unwrap_or(old.track_dirty_pages),
+            huge_pages: self.huge_pages.unwrap_or(old.huge_pages),
+            cpu_template: self.cpu_template.or_else(|| old.cpu_template.clone()),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DriveUpdate {
+    pub drive_id: String,
+    pub path_on_host: Option<PathBuf>,
+    pub rate_limiter: Option<RateLimiter>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct InterfaceUpdate {
+    pub iface_id: String,
+    pub rx_rate_limiter: Option<RateLimiter>,
+    pub tx_rate_limiter: Option<RateLimiter>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BalloonUpdate {
+    pub amount_mib: u32,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BalloonStatisticsUpdate {
+    pub stats_polling_interval_s: u16,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SnapshotCreate {
+    snapshot_path: PathBuf,
+    mem_file_path: PathBuf,
+    snapshot_type: Option<SnapshotType>,
+}
+
+#[derive(PartialEq, Deserialize)]
+enum SnapshotType {
+    Full,
+    Diff,
+}
+
+impl SnapshotCreate {
+    pub fn into_action(self) -> Result<Action> {
+        ensure!(
+            self.snapshot_type != Some(SnapshotType::Diff),
+            "`snapshot_type` Diff is not supported by nestvm-vmm; use Full"
+        );
+        let (state, memory) = (self.snapshot_path, self.mem_file_path);
+        Ok(Control::Snapshot { state, memory }.into())
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SnapshotLoad {
+    snapshot_path: PathBuf,
+    mem_backend: Option<MemoryBackend>,
+    mem_file_path: Option<PathBuf>,
+    resume_vm: Option<bool>,
+    track_dirty_pages: Option<bool>,
+    enable_diff_snapshots: Option<bool>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    network_overrides: Vec<NetworkOverride>,
+    vsock_override: Option<VsockOverride>,
+    huge_pages: Option<RestoredPages>,
+    clock_realtime: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct MemoryBackend {
+    backend_type: BackendType,
+    backend_path: PathBuf,
+}
+
+#[derive(PartialEq, Deserialize)]
+enum BackendType {
+    File,
+    Uffd,
+}
+
+#[derive(Deserialize)]
+struct NetworkOverride {
+    iface_id: String,
+    host_dev_name: String,
+}
+
+#[derive(Deserialize)]
+struct VsockOverride {
+    uds_path: PathBuf,
+}
+
+#[derive(Deserialize)]
+enum RestoredPages {
+    Snapshot,
+    None,
+    Transparent,
+    #[serde(rename = "2M")]
+    Hugetlb2M,
+}
+
+impl SnapshotLoad {
+    pub fn into_action(self) -> Result<Action> {
+        for (name, value) in [
+            ("track_dirty_pages", self.track_dirty_pages),
+            ("enable_diff_snapshots", self.enable_diff_snapshots),
+            ("clock_realtime", self.clock_realtime),
+        ] {
+            ensure!(
+                value != Some(true),
+                "`{name}` is not supported by nestvm-vmm; remove it"
+            );
+        }
+        let memory = match (self.mem_backend, self.mem_file_path) {
+            (Some(backend), None) if backend.backend_type == BackendType::Uffd => {
+                bail!("`backend_type` Uffd is not supported by nestvm-vmm; use File")
+            }
+            (Some(backend), None) => backend.backend_path,
+            (None, Some(path)) => path,
+            _ => bail!("give exactly one of `mem_backend` and `mem_file_path`"),
+        };
+        let taps = self.network_overrides.into_iter();
+        let overrides = Overrides {
+            taps: taps.map(|tap| (tap.iface_id, tap.host_dev_name)).collect(),
+            vsock_path: self.vsock_override.map(|vsock| vsock.uds_path),
+            huge_pages: match self.huge_pages {
+                None | Some(RestoredPages::Snapshot) => None,
+                Some(RestoredPages::None) => Some(HugePages::None),
+                Some(RestoredPages::Transparent) => Some(HugePages::Transparent),
+                Some(RestoredPages::Hugetlb2M) => Some(HugePages::Hugetlb2M),
+            },
+        };
+        Ok(Action::Restore {
+            state: self.snapshot_path,
+            memory,
+            overrides,
+            resume: self.resume_vm.unwrap_or(false),
+        })
+    }
+}

@@ -1,0 +1,183 @@
+//! What each request asks for. Nothing here has an effect.
+
+use anyhow::{Result, bail, ensure};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::bodies::{
+    BalloonStatisticsUpdate, BalloonUpdate, InstanceAction, MachineUpdate, SnapshotCreate,
+    SnapshotLoad, VmUpdate,
+};
+use super::http::Request;
+use crate::config;
+use crate::instance::{Action, Control, Query, Setting};
+
+pub struct Route {
+    pub method: &'static str,
+    /// A last segment in braces is an id, which the body repeats in the field of that name.
+    pub path: &'static str,
+    /// The stem of its counters' names in the metrics.
+    pub metric: &'static str,
+    read: Reader,
+}
+
+type Reader = fn(&str) -> Result<Action>;
+
+const fn route(
+    method: &'static str,
+    path: &'static str,
+    metric: &'static str,
+    read: Reader,
+) -> Route {
+    Route {
+        method,
+        path,
+        metric,
+        read,
+    }
+}
+
+const DRIVE: &str = "/drives/{drive_id}";
+const INTERFACE: &str = "/network-interfaces/{iface_id}";
+
+#[rustfmt::skip]
+pub const ROUTES: &[Route] = &[
+    route("GET", "/", "instance_info", |_| Ok(Query::Instance.into())),
+    route("GET", "/version", "vmm_version", |_| Ok(Query::Version.into())),
+    route("GET", "/vm/config", "vm_cfg", |_| Ok(Query::Config.into())),
+    route("GET", "/machine-config", "machine_cfg", |_| Ok(Query::Machine.into())),
+    route("GET", "/balloon", "balloon", |_| Ok(Query::Balloon.into())),
+    route("GET", "/balloon/statistics", "balloon_stats", |_| Ok(Control::BalloonStatistics.into())),
+
+    route("PUT", "/boot-source", "boot_source", |body| read(body, Setting::BootSource)),
+    route("PUT", "/machine-config", "machine_cfg", |body| read(body, Setting::Machine)),
+    route("PUT", DRIVE, "drive", |body| read(body, Setting::Drive)),
+    route("PUT", INTERFACE, "network", |body| read(body, Setting::Interface)),
+    route("PUT", "/vsock", "vsock", |body| read(body, Setting::Vsock)),
+    route("PUT", "/balloon", "balloon", |body| read(body, Setting::Balloon)),
+    route("PUT", "/entropy", "entropy", |body| read(body, Setting::Entropy)),
+    route("PUT", "/nested", "nested", |body| read(body, Setting::Nested)),
+    route("PUT", "/logger", "logger", |body| read(body, Action::Logger)),
+    route("PUT", "/metrics", "metrics", |body| read(body, Action::Metrics)),
+    route("PUT", "/actions", "actions", |body| check(body, InstanceAction::into_action)),
+    route("PUT", "/snapshot/create", "snapshot_create", |body| {
+        check(body, SnapshotCreate::into_action)
+    }),
+    route("PUT", "/snapshot/load", "snapshot_load", |body| check(body, SnapshotLoad::into_action)),
+
+    route("PATCH", "/machine-config", "machine_cfg", |body| {
+        check(body, MachineUpdate::into_action)
+    }),
+    route("PATCH", "/vm", "vm", |body| read::<VmUpdate, _>(body, Control::from)),
+    route("PATCH", DRIVE, "drive", |body| read(body, Control::UpdateDrive)),
+    route("PATCH", INTERFACE, "network", |body| read(body, Control::UpdateInterface)),
+    route("PATCH", "/balloon", "balloon", |body| {
+        read(body, |update: BalloonUpdate| Control::ResizeBalloon(update.amount_mib))
+    }),
+    route("PATCH", "/balloon/statistics", "balloon_stats", |body| {
+        read(body, |update: BalloonStatisticsUpdate| {
+            Control::SetBalloonInterval(update.stats_polling_interval_s)
+        })
+    }),
+];
+
+/// Firecracker's routes for what this VMM lacks, by prefix.
+const MISSING: [(&str, &str); 6] = [
+    ("/balloon/hinting", "free page hinting"),
+    ("/cpu-config", "a CPU template"),
+    ("/hotplug/memory", "memory hot-plug"),
+    ("/mmds", "MMDS"),
+    ("/pmem", "pmem"),
+    ("/serial", "redirecting the serial port"),
+];
+
+const DEPRECATED_FIELDS: [(&str, &str); 4] = [
+    ("/machine-config", "cpu_template"),
+    ("/snapshot/load", "enable_diff_snapshots"),
+    ("/snapshot/load", "mem_file_path"),
+    ("/vsock", "vsock_id"),
+];
+
+fn read<T: DeserializeOwned, A: Into<Action>>(body: &str, wrap: fn(T) -> A) -> Result<Action> {
+    Ok(wrap(config::parse(body)?).into())
+}
+
+fn check<T: DeserializeOwned>(body: &str, convert: fn(T) -> Result<Action>) -> Result<Action> {
+    convert(config::parse(body)?)
+}
+
+/// The request's route, and the id in its path.
+pub fn find(request: &Request) -> Result<(&'static Route, &str)> {
+    let Request { method, path, .. } = request;
+    let plain = path.strip_suffix('/').filter(|rest| !rest.is_empty());
+    let plain = plain.unwrap_or(path);
+    let mut methods = Vec::new();
+    for route in ROUTES {
+        let id = match route.path.split_once('{') {
+            Some((prefix, _)) => plain.strip_prefix(prefix),
+            None => (plain == route.path).then_some(""),
+        };
+        match id {
+            Some(id) if route.method == method => return Ok((route, id)),
+            Some(id) if method == "DELETE" && !id.is_empty() => {
+                bail!("unplugging a device is not supported by nestvm-vmm")
+            }
+            Some(_) => methods.push(route.method),
+            None => {}
+        }
+    }
+    if let Some((_, feature)) = MISSING.iter().find(|(prefix, _)| path.starts_with(prefix)) {
+        bail!("{feature} is not supported by nestvm-vmm");
+    }
+    ensure!(!methods.is_empty(), "there is no route {path}");
+    bail!("{path} takes {}, not {method}", methods.join(" or "))
+}
+
+impl Route {
+    /// What the request asks for, and whether it uses a deprecated field.
+    pub fn read(&self, id: &str, body: &[u8]) -> Result<(Action, bool)> {
+        if self.method == "GET" {
+            ensure!(body.is_empty(), "a GET request cannot have a body");
+            return Ok(((self.read)("")?, false));
+        }
+        ensure!(!body.is_empty(), "a {} request needs a body", self.method);
+        let body = str::from_utf8(body)?;
+        let fields: serde_json::Map<String, Value> = config::parse(body)?;
+        let action = (self.read)(body)?;
+
+        if let Some((_, name)) = self.path.trim_end_matches('}').split_once('{') {
+            ensure!(
+                id.chars().all(|c| c.is_alphanumeric() || c == '_'),
+                "the id `{id}` can have only letters, digits and underscores"
+            );
+            ensure!(
+                fields.get(name).is_some_and(|value| value == id),
+                "the body's {name} must be `{id}`, as in the path"
+            );
+        }
+        let deprecated = DEPRECATED_FIELDS.iter().any(|(path, name)| {
+            *path == self.path && fields.get(*name).is_some_and(|value| !value.is_null())
+        });
+        Ok((action, deprecated))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn the_openapi_file_has_exactly_these_routes() {
+        let file: Value = serde_json::from_str(include_str!("../../openapi.json")).unwrap();
+        let mut described = BTreeSet::new();
+        for (path, item) in file["paths"].as_object().unwrap() {
+            let methods = item.as_object().unwrap().keys();
+            let methods = methods.filter(|key| *key != "parameters");
+            described.extend(methods.map(|method| (method.to_uppercase(), path.as_str())));
+        }
+        let served = ROUTES.iter().map(|route| (route.method.into(), route.path));
+        assert_eq!(described, served.collect());
+    }
+}

@@ -1,0 +1,189 @@
+//! The process's one VM, from its first setting to its end.
+
+mod action;
+mod control;
+mod setup;
+
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde_json::{Value, json};
+
+use crate::boot::cmdline;
+use crate::cli::process;
+use crate::config::VmConfig;
+use crate::events::EventLoop;
+use crate::kvm::RunningVm;
+use crate::logger;
+use crate::machine::Transport;
+use crate::metrics::Metrics;
+use crate::resources::Opened;
+use crate::seccomp::{self, Thread};
+use crate::snapshot::{Overrides, Snapshot};
+pub use action::{Action, Control, Query, Setting};
+
+/// The release whose interface this VMM offers. Clients choose what to send by it.
+pub const FIRECRACKER_VERSION: &str = "1.16.1";
+
+const NO_BALLOON: &str = "the VM has no balloon; add one with PUT /balloon before it starts";
+
+/// What only the command line decides.
+pub struct Options {
+    pub id: String,
+    pub transport: Transport,
+    pub has_api: bool,
+}
+
+pub struct Instance {
+    options: Options,
+    /// Without `logger` and `metrics`, which belong to the process and not to the VM.
+    config: VmConfig,
+    is_configured: bool,
+    opened: Opened,
+    vm: Option<RunningVm>,
+    /// Ends the process, once the client that caused it has been told.
+    fatal: Option<anyhow::Error>,
+    pub metrics: Metrics,
+}
+
+impl Instance {
+    pub fn new(options: Options, metrics: Metrics) -> Self {
+        Self {
+            metrics,
+            options,
+            config: VmConfig::default(),
+            is_configured: false,
+            opened: Opened::default(),
+            vm: None,
+            fatal: None,
+        }
+    }
+
+    /// Starts the VM that a configuration file describes.
+    pub fn start_with(&mut self, mut config: VmConfig, events: &mut EventLoop) -> Result<()> {
+        (config.logger.take()).map_or(Ok(()), |settings| logger::configure(&settings))?;
+        (config.metrics.take()).map_or(Ok(()), |settings| self.metrics.configure(settings))?;
+        self.config = config;
+        self.start(events)
+    }
+
+    /// Returns the reply's body, if it has one.
+    pub fn perform(&mut self, action: Action, events: &mut EventLoop) -> Result<Option<Value>> {
+        ensure!(self.fatal.is_none(), "the VMM has failed, and is exiting");
+        ensure!(
+            self.vm.is_none() || matches!(action, Action::Query(_) | Action::Control(_)),
+            "this request is not supported after starting the microVM"
+        );
+        match action {
+            Action::Query(query) => return self.describe(&query).map(Some),
+            Action::Control(control) => return self.control(control, events),
+            Action::Logger(settings) => logger::configure(&settings)?,
+            Action::Metrics(settings) => self.metrics.configure(settings)?,
+            Action::Configure(setting) => self.configure(setting)?,
+            Action::Start => self.start(events)?,
+            Action::Restore {
+                state,
+                memory,
+                overrides,
+                resume,
+            } => {
+                ensure!(
+                    !self.is_configured,
+                    "a snapshot cannot be loaded once the machine has been configured; load it \
+                     into a new process, with at most a logger and metrics set"
+                );
+                let restored = self.restore(&state, &memory, &overrides, events);
+                restored.map_err(|error| self.fail(error))?;
+                if resume {
+                    return self.control(Control::Resume, events);
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn describe(&self, query: &Query) -> Result<Value> {
+        Ok(match query {
+            Query::Instance => json!({
+                "id": self.options.id,
+                "state": match &self.vm {
+                    None => "Not started",
+                    Some(vm) if vm.is_paused() => "Paused",
+                    Some(_) => "Running",
+                },
+                "vmm_version": FIRECRACKER_VERSION,
+                "app_name": "Firecracker",
+            }),
+            Query::Version => json!({
+                "firecracker_version": FIRECRACKER_VERSION,
+                "nestvm_version": env!("CARGO_PKG_VERSION"),
+            }),
+            Query::Config => serde_json::to_value(&self.config)?,
+            Query::Machine => json!(self.config.machine_config),
+            Query::Balloon => json!(self.config.balloon.as_ref().context(NO_BALLOON)?),
+        })
+    }
+
+    fn start(&mut self, events: &mut EventLoop) -> Result<()> {
+        let (config, transport) = (&self.config, self.options.transport);
+        let cmdline = cmdline::build(config, transport)?;
+        let resources = self.opened.take_resources(config)?;
+        let vm = RunningVm::boot(config, transport, &cmdline, resources, events)?;
+        self.adopt(vm).map_err(|error| self.fail(error))
+    }
+
+    fn restore(
+        &mut self,
+        state: &Path,
+        memory: &Path,
+        overrides: &Overrides,
+        events: &mut EventLoop,
+    ) -> Result<()> {
+        let start = Instant::now();
+        let snapshot = Snapshot::open(state, memory, overrides)?;
+        self.config = snapshot.config.clone();
+        self.adopt(RunningVm::restore(snapshot, events)?)?;
+        self.metrics.time("load_snapshot", start);
+        Ok(())
+    }
+
+    /// Confines this thread before it serves any device. No thread can be started afterwards.
+    fn adopt(&mut self, vm: RunningVm) -> Result<()> {
+        if cmdline::wants_console(&self.config) {
+            process::give_terminal_to_guest().context("cannot set up the terminal")?;
+        }
+        seccomp::confine(if self.options.has_api {
+            Thread::MainWithApi
+        } else {
+            Thread::Main
+        })?;
+        // An open file would keep a deleted kernel or initrd, which in a guest's tmpfs is RAM.
+        (self.vm, self.opened) = (Some(vm), Opened::default());
+        Ok(())
+    }
+
+    fn fail(&mut self, error: anyhow::Error) -> anyhow::Error {
+        let for_the_client = anyhow!("{error:#}");
+        self.fatal = Some(error);
+        for_the_client
+    }
+
+    /// Does what is due, and returns how many milliseconds may pass until the next call: for ever
+    /// if negative.
+    pub fn tick(&mut self) -> i32 {
+        self.vm.as_ref().map_or(-1, |vm| self.metrics.tick(vm))
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.fatal.is_some() || self.vm.as_ref().is_some_and(RunningVm::has_ended)
+    }
+
+    pub fn finish(mut self, events: &EventLoop) -> Result<()> {
+        if let Some(vm) = self.vm {
+            self.metrics.flush_or_warn(&vm);
+            vm.finish(events)?;
+        }
+        self.fatal.map_or(Ok(()), Err)
+    }
+}

@@ -1,0 +1,156 @@
+//! The log, in Firecracker's format.
+
+use std::fmt::Write;
+use std::os::fd::AsFd;
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant, SystemTime};
+use std::{io, thread};
+
+use anyhow::{Context, Result};
+use log::{Level, LevelFilter, Log, Metadata, Record};
+
+use crate::config::Logger;
+use crate::events::lock;
+use crate::sink::LineSink;
+
+/// A guest can cause warnings at will, and must not be able to fill the host's disk with them.
+const WARNINGS_PER_PERIOD: u32 = 10;
+const PERIOD: Duration = Duration::from_secs(5);
+
+/// The `log` crate takes only a static.
+static LOG: OnceLock<SharedLog> = OnceLock::new();
+
+struct SharedLog(Mutex<State>);
+
+struct State {
+    id: String,
+    sink: LineSink,
+    has_own_file: bool,
+    show_level: bool,
+    show_origin: bool,
+    module: String,
+    period_start: Instant,
+    warnings: u32,
+    missed: u64,
+}
+
+/// Starts logging to standard output, at the level `Info`.
+pub fn install(id: &str) -> Result<()> {
+    let stdout = io::stdout().as_fd().try_clone_to_owned()?;
+    let state = State::new(id, LineSink::new(stdout.into()));
+    log::set_max_level(LevelFilter::Info);
+    log::set_logger(LOG.get_or_init(|| SharedLog(Mutex::new(state)))).map_err(anyhow::Error::msg)
+}
+
+/// Changes the settings that are given, or none of them.
+pub fn configure(settings: &Logger) -> Result<()> {
+    let level = settings.level_filter()?;
+    let sink = settings.log_path.as_deref().map(LineSink::open);
+    let sink = sink.transpose().context("log_path")?;
+
+    let mut state = lock(&LOG.get().context("there is no log")?.0);
+    log::set_max_level(level.unwrap_or_else(log::max_level));
+    state.show_level = settings.show_level.unwrap_or(state.show_level);
+    state.show_origin = settings.show_log_origin.unwrap_or(state.show_origin);
+    if let Some(module) = &settings.module {
+        state.module.clone_from(module);
+    }
+    if let Some(sink) = sink {
+        (state.sink, state.has_own_file) = (sink, true);
+    }
+    Ok(())
+}
+
+pub fn has_own_file() -> bool {
+    LOG.get().is_some_and(|log| lock(&log.0).has_own_file)
+}
+
+/// How many lines have been dropped.
+pub fn missed_lines() -> u64 {
+    LOG.get().map_or(0, |log| lock(&log.0).missed)
+}
+
+impl State {
+    fn new(id: &str, sink: LineSink) -> Self {
+        Self {
+            id: id.into(),
+            sink,
+            has_own_file: false,
+            show_level: false,
+            show_origin: false,
+            module: String::new(),
+            period_start: Instant::now(),
+            warnings: 0,
+            missed: 0,
+        }
+    }
+
+    fn write(&mut self, record: &Record, now: Instant) {
+        if !record.target().starts_with(&self.module) {
+            return;
+        }
+        let admitted = record.level() != Level::Warn || self.admit_warning(now);
+        if !(admitted && self.sink.offer(&self.format(record))) {
+            self.missed += 1;
+        }
+    }
+
+    fn admit_warning(&mut self, now: Instant) -> bool {
+        if now - self.period_start >= PERIOD {
+            (self.period_start, self.warnings) = (now, 0);
+        }
+        self.warnings = self.warnings.saturating_add(1);
+        self.warnings <= WARNINGS_PER_PERIOD
+    }
+
+    fn format(&self, record: &Record) -> String {
+        let time = humantime::format_rfc3339_nanos(SystemTime::now()).to_string();
+        let thread = thread::current();
+        let mut origin = format!("{}:{}", self.id, thread.name().unwrap_or("-"));
+        // Writing to a string cannot fail.
+        if self.show_level {
+            let _ = write!(origin, ":{}", record.level());
+        }
+        if self.show_origin {
+            let (file, line) = (record.file().unwrap_or("?"), record.line().unwrap_or(0));
+            let _ = write!(origin, ":{file}:{line}");
+        }
+        let time = time.trim_end_matches('Z');
+        format!("{time} [{origin}] {}\n", record.args())
+    }
+}
+
+impl Log for SharedLog {
+    fn enabled(&self, _: &Metadata) -> bool {
+        true
+    }
+
+    fn log(&self, record: &Record) {
+        lock(&self.0).write(record, Instant::now());
+    }
+
+    fn flush(&self) {}
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_flood_of_warnings_is_cut_short_and_counted() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let mut state = State::new("vm", LineSink::open(file.path()).unwrap());
+        let start = state.period_start;
+        for (level, now, count) in [
+            (Level::Warn, start, 100),
+            (Level::Error, start, 1),
+            (Level::Warn, start + PERIOD, 1),
+        ] {
+            (0..count).for_each(|_| state.write(&Record::builder().level(level).build(), now));
+        }
+        let lines = fs::read_to_string(file.path()).unwrap().lines().count();
+        assert_eq!((lines, state.missed), (12, 90));
+    }
+}

@@ -1,0 +1,65 @@
+//! Takes the place of the `kvm` module where no VM can start, so that all that leads up to a start
+//! builds and is tested there too.
+
+use std::io;
+use std::path::Path;
+
+use anyhow::Result;
+
+use crate::config::VmConfig;
+use crate::events::EventLoop;
+use crate::host::ProbeError;
+use crate::machine::{Devices, Transport};
+use crate::resources::Resources;
+use crate::snapshot::Snapshot;
+use crate::stats::TrapCounters;
+
+pub enum RunningVm {}
+
+impl RunningVm {
+    pub fn boot(
+        _: &VmConfig,
+        _: Transport,
+        _: &str,
+        _: Resources,
+        _: &mut EventLoop,
+    ) -> Result<Self> {
+        Err(ProbeError::NotArm64.into())
+    }
+
+    pub fn restore(_: Snapshot, _: &mut EventLoop) -> Result<Self> {
+        Err(ProbeError::NotArm64.into())
+    }
+
+    pub fn pause(&mut self, _: &EventLoop) {
+        match *self {}
+    }
+
+    pub fn resume(&mut self, _: &EventLoop) {
+        match *self {}
+    }
+
+    pub fn is_paused(&self) -> bool {
+        match *self {}
+    }
+
+    pub fn snapshot(&self, _: &VmConfig, _: &Path, _: &Path) -> Result<()> {
+        match *self {}
+    }
+
+    pub fn devices(&self) -> &Devices {
+        match *self {}
+    }
+
+    pub fn counters(&self) -> io::Result<TrapCounters> {
+        match *self {}
+    }
+
+    pub fn has_ended(&self) -> bool {
+        match *self {}
+    }
+
+    pub fn finish(self, _: &EventLoop) -> Result<()> {
+        match self {}
+    }
+}

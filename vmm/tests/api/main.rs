@@ -1,0 +1,7 @@
+//! The API of the real program, up to the point where it needs KVM.
+
+mod connections;
+mod harness;
+mod openapi;
+mod process;
+mod settings;

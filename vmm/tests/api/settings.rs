@@ -1,0 +1,147 @@
+//! The routes.
+
+use std::fs::{self, File};
+
+use serde_json::json;
+
+use crate::harness::Vmm;
+
+const START: &str = r#"{"action_type": "InstanceStart"}"#;
+
+fn drive(id: &str, path: &str, is_root: bool) -> String {
+    json!({"drive_id": id, "path_on_host": path, "is_root_device": is_root}).to_string()
+}
+
+#[test]
+fn a_new_vm_has_firecrackers_defaults() {
+    let vmm = Vmm::start("--id my-vm");
+    let info = vmm.get("/");
+    assert_eq!(
+        [&info["id"], &info["state"], &info["app_name"]],
+        ["my-vm", "Not started", "Firecracker"]
+    );
+    let machine = json!({"vcpu_count": 1, "mem_size_mib": 128, "smt": false,
+                         "track_dirty_pages": false, "huge_pages": "None"});
+    assert_eq!(vmm.get("/machine-config"), machine);
+    vmm.refuses("GET /balloon", "", "no balloon");
+}
+
+#[test]
+fn requests_build_what_a_file_would_hold() {
+    let vmm = Vmm::start("");
+    let mut file = json!({
+        "boot-source": {"kernel_image_path": "Image", "boot_args": "quiet"},
+        "machine-config": {"vcpu_count": 2, "mem_size_mib": 256},
+        "vsock": {"guest_cid": 3, "uds_path": "my vsock"},
+        "balloon": {"amount_mib": 200, "deflate_on_oom": true},
+        "entropy": {},
+        "nested": {"el2": true, "stats_uds_path": "stats"},
+    });
+    // Twice, because a repeated request replaces the first, whose socket or lock is in the way.
+    for _ in 0..2 {
+        for (key, body) in file.as_object().unwrap().iter().rev() {
+            vmm.accepts(&format!("PUT /{key}"), &format!("\u{feff}{body:#}\r\n"));
+        }
+        vmm.accepts("PUT /drives/root", &drive("root", "data.img", true));
+    }
+    vmm.accepts("PATCH /machine-config", r#"{"vcpu_count": 4}"#);
+    assert!(vmm.path("my vsock").exists());
+
+    file["machine-config"]["vcpu_count"] = 4.into();
+    file["drives"] =
+        json!([{"drive_id": "root", "path_on_host": "data.img", "is_root_device": true}]);
+    let read = |json: serde_json::Value| nestvm_vmm::config::VmConfig::from_json(&json.to_string());
+    assert_eq!(read(vmm.get("/vm/config")).unwrap(), read(file).unwrap());
+}
+
+#[test]
+fn a_refused_request_changes_nothing() {
+    let vmm = Vmm::start("");
+    vmm.accepts("PUT /drives/a", &drive("a", "data.img", true));
+    vmm.accepts("PUT /vsock", r#"{"guest_cid": 3, "uds_path": "vsock"}"#);
+    let before = vmm.get("/vm/config");
+    let long_line = json!({"kernel_image_path": "Image", "boot_args": "x".repeat(2048)});
+    #[rustfmt::skip]
+    let mistakes = [
+        ("PUT /drives/b", &*drive("b", "data.img", false), "is using it"),
+        ("PUT /drives/b", &drive("b", "Image", true), "only one drive"),
+        ("PUT /drives/b", &drive("c", "Image", false), "must be `b`"),
+        ("PUT /drives/b-1", &drive("b-1", "Image", false), "underscores"),
+        ("PUT /drives/a", &drive("a", "absent", true), "No such file"),
+        ("PUT /vsock", r#"{"guest_cid": 3, "uds_path": "Image"}"#, "exists already"),
+        ("PUT /boot-source", r#"{"kernel_image_path": "absent"}"#, "kernel absent"),
+        ("PUT /boot-source", r#"{"kernel_image_path": ""}"#, "is empty"),
+        ("PUT /boot-source", &long_line.to_string(), "shorten boot_args"),
+        ("PUT /nested", r#"{"el_2": true}"#, "did you mean `el2`"),
+        ("PUT /nested", "[]", "expected a map"),
+        ("PUT /nested", "", "needs a body"),
+        ("PATCH /machine-config", "{}", "nothing to change"),
+        ("PATCH /machine-config", r#"{"vcpu_count": 33}"#, "1 to 32"),
+        ("PATCH /vm", r#"{"state": "Paused"}"#, "before starting"),
+        ("PUT /actions", START, "no kernel"),
+        ("PUT /snapshot/load", r#"{"snapshot_path": "s", "mem_file_path": "m"}"#, "configured"),
+        ("GET /", "{}", "cannot have a body"),
+        ("GET /nowhere", "", "no route"),
+        ("POST /vsock", "{}", "takes PUT"),
+    ];
+    for (line, body, cause) in mistakes {
+        vmm.refuses(line, body, cause);
+    }
+    assert_eq!(vmm.get("/vm/config"), before);
+    assert!(vmm.path("vsock").exists() && vmm.path("Image").is_file());
+    assert!(
+        File::open(vmm.path("data.img"))
+            .unwrap()
+            .try_lock()
+            .is_err()
+    );
+}
+
+#[test]
+fn what_is_missing_is_refused_by_name() {
+    let vmm = Vmm::start("");
+    let load = |field| format!(r#"{{"snapshot_path": "s", {field}}}"#);
+    let uffd = load(r#""mem_backend": {"backend_type": "Uffd", "backend_path": "m"}"#);
+    let diff = r#"{"snapshot_path": "s", "mem_file_path": "m", "snapshot_type": "Diff"}"#;
+    #[rustfmt::skip]
+    let features = [
+        ("GET /mmds", "", "MMDS"),
+        ("PUT /mmds/config", "{}", "MMDS"),
+        ("PUT /cpu-config", "{}", "CPU template"),
+        ("PUT /pmem/a", "{}", "pmem"),
+        ("PUT /serial", "{}", "serial port"),
+        ("PUT /hotplug/memory", "{}", "memory hot-plug"),
+        ("PATCH /balloon/hinting/start", "", "hinting"),
+        ("DELETE /drives/a", "", "unplugging a device"),
+        ("PUT /actions", r#"{"action_type": "SendCtrlAltDel"}"#, "SendCtrlAltDel"),
+        ("PATCH /machine-config", r#"{"track_dirty_pages": true}"#, "`track_dirty_pages`"),
+        ("PUT /snapshot/create", diff, "Diff"),
+        ("PUT /snapshot/load", &uffd, "Uffd"),
+        ("PUT /snapshot/load", &load(r#""clock_realtime": true"#), "`clock_realtime`"),
+    ];
+    for (line, body, name) in features {
+        vmm.refuses(line, body, &format!("{name} is not supported"));
+    }
+}
+
+#[test]
+fn a_failed_start_leaves_the_api_up_and_the_kernel_open() {
+    let vmm = Vmm::start("");
+    vmm.accepts("PUT /boot-source", r#"{"kernel_image_path": "Image"}"#);
+    fs::remove_file(vmm.path("Image")).unwrap();
+    for _ in 0..2 {
+        vmm.refuses("PUT /actions", START, "not an arm64 Linux kernel");
+    }
+    assert_eq!(vmm.get("/")["state"], "Not started");
+}
+
+#[test]
+fn a_deprecated_field_is_flagged() {
+    let vmm = Vmm::start("");
+    for (id, flagged) in [(json!("old"), true), (json!(null), false)] {
+        let body = json!({"guest_cid": 3, "uds_path": "vsock", "vsock_id": id});
+        let reply = vmm.request("PUT /vsock", &body.to_string());
+        let is_flagged = reply.head.contains("\r\nDeprecation: true\r\n");
+        assert_eq!((reply.status, is_flagged), (204, flagged));
+    }
+}
