@@ -66,6 +66,8 @@ impl Watcher {
 pub struct EventLoop {
     epoll: Arc<Epoll>,
     handlers: Vec<Arc<Mutex<dyn Handler>>>,
+    /// Earlier handlers are not the VM's. One of them may be the caller of `pause`, and locked.
+    vm_start: usize,
 }
 
 impl EventLoop {
@@ -73,6 +75,7 @@ impl EventLoop {
         Ok(Self {
             epoll: Arc::new(Epoll::new()?),
             handlers: Vec::new(),
+            vm_start: 0,
         })
     }
 
@@ -92,13 +95,10 @@ impl EventLoop {
         Ok(handler)
     }
 
-    /// Runs `extend`, and drops the handlers that it added if it fails.
-    pub fn all_or_nothing<T, E>(
-        &mut self,
-        extend: impl FnOnce(&mut Self) -> Result<T, E>,
-    ) -> Result<T, E> {
-        let before = self.handlers.len();
-        extend(self).inspect_err(|_| self.handlers.truncate(before))
+    /// Has `create` add the VM's handlers, and drops them again if it fails.
+    pub fn add_vm<T, E>(&mut self, create: impl FnOnce(&mut Self) -> Result<T, E>) -> Result<T, E> {
+        self.vm_start = self.handlers.len();
+        create(self).inspect_err(|_| self.handlers.truncate(self.vm_start))
     }
 
     /// Waits for events, for ever if the time-out is negative, and handles them.
@@ -120,11 +120,15 @@ impl EventLoop {
     }
 
     pub fn pause(&self) {
-        self.handlers.iter().for_each(|each| lock(each).pause());
+        for handler in &self.handlers[self.vm_start..] {
+            lock(handler).pause();
+        }
     }
 
     pub fn resume(&self) {
-        self.handlers.iter().for_each(|each| lock(each).resume());
+        for handler in &self.handlers[self.vm_start..] {
+            lock(handler).resume();
+        }
     }
 
     pub fn finish(&self) {

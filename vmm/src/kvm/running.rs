@@ -117,7 +117,7 @@ impl RunningVm {
         hardware.vcpus[0].prepare_to_boot(&host.images)?;
 
         let mut vm =
-            events.all_or_nothing(|events| hardware.complete(host.backends, host.stats, events))?;
+            events.add_vm(|events| hardware.complete(host.backends, host.stats, events))?;
         vm.resume(events);
         Ok(vm)
     }
@@ -134,11 +134,13 @@ impl RunningVm {
             vcpu.restore(saved)
                 .with_context(|| format!("cannot restore vCPU {}", vcpu.index))?;
         }
-        let gic = &hardware.gic;
-        gic.restore(&state.gic).context("cannot restore the GIC")?;
-        events.all_or_nothing(|events| {
+        events.add_vm(|events| {
             let vm = hardware.complete(backends, stats, events)?;
             vm.threads.bus().restore(state.devices)?;
+            // Afterwards, to undo any interrupt that a device has repeated.
+            vm.gic
+                .restore(&state.gic)
+                .context("cannot restore the GIC")?;
             vm.threads.vcpus()[0]
                 .restore_counters(&state.vcpus[0])
                 .context("cannot restore the guest's clock")?;
