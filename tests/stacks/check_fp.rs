@@ -48,6 +48,23 @@ fn every_level_keeps_its_registers_and_is_really_disturbed() {
 }
 
 #[test]
+fn the_backported_elision_keeps_the_registers_too() {
+    let command = "check fp --kernel 6.18 --depth 2 --vcpus 1 --variant fp --json";
+    let outcome = emulated(command).json();
+    assert_eq!(outcome["passed"], true);
+    let stack = &outcome["stacks"][0];
+    assert_mentions(stack["kernels"][0].as_str().unwrap(), &["6.18."]);
+    assert!(number(&stack["phases"][0]["machines"][0]["kvm"]["fp_save_skipped"]) > 0);
+}
+
+#[test]
+fn a_level_that_lost_its_sve_fails_the_check() {
+    let command = "check fp --depth 0 --vcpus 1 --variant fp --boot-args arm64.nosve";
+    let report = String::from_utf8(emulated(command).expect_status(1).stdout).unwrap();
+    assert_mentions(&report, &["FAILED: L0", "256 bits, but has no SVE"]);
+}
+
+#[test]
 fn a_broken_kernel_is_caught_and_the_intruder_is_named() {
     let report = nestvm("check faults --fault keep-owner-after-neon --timeout 1200").text();
     assert_mentions(

@@ -13,7 +13,7 @@ use crate::stack::Level;
 const QEMU: &str = "qemu-system-aarch64";
 /// The first release with FEAT_NV2.
 const OLDEST_MAJOR_VERSION: u32 = 9;
-const DEFAULT_SVE_BITS: u16 = 256;
+pub const DEFAULT_SVE_BITS: u16 = 256;
 
 pub struct Machine<'a> {
     pub level: &'a Level,

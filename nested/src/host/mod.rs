@@ -11,6 +11,7 @@ use anyhow::{Result, bail};
 use nestvm_protocol::Network;
 use serde::{Deserialize, Serialize};
 
+pub use emulator::DEFAULT_SVE_BITS;
 pub use process::HostProcess;
 pub use publish::Publish;
 

@@ -1,13 +1,16 @@
 //! A hypervisor's guests during a check: the main one, and perhaps a sibling.
 
 use std::fs;
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 use std::sync::mpsc;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
-use nestvm_protocol::check::{CheckEvent, Counts, FpCheck, Machine};
-use nestvm_protocol::{Event, Guest, Plan, Receiver, Request, Sender, Switches};
+use nestvm_protocol::check::{CheckEvent, Counts, Finding, FpCheck, Machine};
+use nestvm_protocol::{
+    Chunk, ChunkReader, Event, Guest, Plan, Receiver, Request, Sender, Switches,
+};
 use rustix::thread::Pid;
 
 use super::Input;
@@ -26,6 +29,9 @@ const REPORTED_EVENTS: [&str; 4] = [
 
 /// How the VMM names the thread of each vCPU, before its number.
 const VCPU_THREAD: &str = "vcpu ";
+
+const PANIC: &str = "Kernel panic";
+const LONGEST_LINE: u64 = 1024;
 
 struct Hosted {
     machine: Machine,
@@ -152,7 +158,11 @@ impl Hosted {
         inbox: &mpsc::Sender<Input>,
     ) -> Result<Self> {
         let machine = super::machine(plan);
-        let (vm, link) = Vm::boot(guest, plan, directory, events)?;
+        let console = match machine.sibling {
+            true => sibling_console(machine, events.clone())?,
+            false => events.clone(),
+        };
+        let (vm, link) = Vm::boot(guest, plan, directory, &console)?;
         let down = Sender::new(link.try_clone()?);
         let mut up = Receiver::new(link);
         let (mut board, mut vcpu_threads) = Default::default();
@@ -185,6 +195,36 @@ impl Hosted {
             vcpu_threads,
         })
     }
+}
+
+/// A sibling shares its level's log, so its lines are marked, and its panic is reported as its own.
+fn sibling_console(machine: Machine, events: Sender<Event>) -> Result<Sender<Event>> {
+    let (reader, writer) = io::pipe()?;
+    let mut console = Receiver::new(reader);
+    let output = ChunkReader::new(move || match console.receive()? {
+        Some(Event::Console { bytes, .. }) => Ok(Chunk(bytes)),
+        _ => Ok(Chunk::default()),
+    });
+    thread::spawn(move || {
+        let mut output = BufReader::new(output);
+        let mut line = Vec::new();
+        while (&mut output)
+            .take(LONGEST_LINE)
+            .read_until(b'\n', &mut line)?
+            > 0
+        {
+            let text = String::from_utf8_lossy(&line);
+            let (level, bytes) = (machine.level, format!("sibling: {text}").into());
+            events.send(&Event::Console { level, bytes })?;
+            if let Some(start) = text.find(PANIC) {
+                let finding = Finding::Stopped(text[start..].trim_end().into());
+                events.send(&Event::Check(CheckEvent::Found(machine, finding)))?;
+            }
+            line.clear();
+        }
+        io::Result::Ok(())
+    });
+    Ok(Sender::new(writer))
 }
 
 fn find_vcpu_threads(vmm: u32) -> Result<Vec<(usize, Pid)>> {

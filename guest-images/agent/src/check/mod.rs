@@ -15,7 +15,7 @@ mod pattern;
 
 use std::path::Path;
 use std::sync::mpsc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{process, thread};
 
 use anyhow::{Context, Result, bail};
@@ -32,6 +32,10 @@ use pair::Pair;
 
 /// How long a machine rests between orders, so that the deepest level gets to run.
 const REST: Duration = Duration::from_millis(10);
+
+/// The same once it only waits for others. An emulated L3 needs most of a CPU for its timer ticks,
+/// and gets nowhere beside busy neighbours.
+const LONG_REST: Duration = Duration::from_millis(250);
 
 /// How many more cycles a machine waits for something that it has yet to exercise.
 const PATIENCE: u32 = 50;
@@ -167,6 +171,7 @@ impl Conductor {
                     self.say_ready()?;
                 }
             }
+            self.rest(cycles >= self.cycles && (said_ready || !self.guests_are_ready()))?;
             if self.resumed {
                 break;
             }
@@ -222,13 +227,21 @@ impl Conductor {
             false => &mut report.fpsimd_rounds,
         };
         *rounds.entry(disturbance).or_default() += self.disturbed_rounds;
-
-        let rests = self.levels_below > 0 || self.machine.sibling;
-        let end = Instant::now() + if rests { REST } else { Duration::ZERO };
-        while let Ok(input) = (self.inputs).recv_timeout(end.duration_since(Instant::now())) {
-            self.handle(input)?;
-        }
         Ok(())
+    }
+
+    /// Lets others run, until there is news. The deepest level only looks for news.
+    fn rest(&mut self, is_waiting: bool) -> Result<()> {
+        let is_deepest = self.levels_below == 0 && !self.machine.sibling;
+        let rest = match is_waiting {
+            _ if is_deepest || self.resumed => Duration::ZERO,
+            true => LONG_REST,
+            false => REST,
+        };
+        match self.inputs.recv_timeout(rest) {
+            Ok(input) => self.handle(input),
+            Err(_) => Ok(()),
+        }
     }
 
     /// Waits for the guests to fall idle, and then looks at what the kernel made of it all.
@@ -314,5 +327,10 @@ fn rounds_per_order(disturbance: Disturbance) -> u32 {
 
 /// An interrupt costs more with each level, and must leave time for the rest.
 fn exerciser_period(machine: Machine) -> Duration {
-    Duration::from_millis(1 << (2 * machine.level.min(3)))
+    Duration::from_millis(match machine.level {
+        0 => 2,
+        1 => 10,
+        2 => 50,
+        _ => 100,
+    })
 }

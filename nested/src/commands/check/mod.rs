@@ -32,7 +32,7 @@ pub struct Args {
     /// The variants to hold in turn, before the switches are flipped at random [default: all]
     #[arg(long, value_name = "V[,V]", value_delimiter = ',')]
     variant: Option<Vec<Variant>>,
-    /// How often, at least, each level repeats its rounds in each variant [default: 2 on the
+    /// How often, at least, each level repeats its rounds in each variant [default: 1 on the
     /// emulator, else 100]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_CYCLES))]
     cycles: Option<u32>,

@@ -123,8 +123,14 @@ impl Outcome {
         let mut notes = Vec::new();
         match phases().map(level_lengths).max() {
             Some(0) => notes.push("SVE: no level has it".into()),
-            Some(1) => notes.push("different vector lengths: all levels have the same".into()),
+            Some(1) => {
+                notes.push("different vector lengths: every level that has SVE has the same".into())
+            }
             _ => {}
+        }
+        if machines().any(|each| !each.report.sve_vls.is_empty()) {
+            let without = machines().filter(|m| !m.machine.sibling && m.report.sve_vls.is_empty());
+            notes.extend(without.map(|each| format!("{}: SVE: it has none", each.machine)));
         }
         match deepest_migration {
             None => notes.push("migration: no level has two CPUs; use --vcpus 2".into()),

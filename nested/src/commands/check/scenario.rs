@@ -8,9 +8,9 @@ use crate::host::Host;
 use crate::stack::{Launch, Launcher, Level, Needs};
 use crate::variant::Variant;
 
-/// Below this level, a second guest or a second vCPU costs minutes on the emulator. The nested
-/// transitions that they could upset all happen by this depth.
-const DEEPEST_CROWDED_LEVEL: usize = 2;
+/// The depth of the stack that has siblings and a second vCPU. In a deeper one they cost many
+/// minutes on the emulator: KVM keeps only two shadow stage-2 tables per vCPU, and L2 and L3 need both.
+const CROWDED_DEPTH: usize = 2;
 
 const SIBLING_MIB: u32 = 128;
 /// A sibling's RAM, initrd and disk, and its neighbour's disk.
@@ -28,35 +28,39 @@ pub struct Scenario {
     pub guests: Vec<(Machine, SveLength)>,
 }
 
-/// The stack that the user described, with siblings, and a shallower one if that is needed to
-/// migrate between CPUs.
+/// The stack that the user described, and a shallower one if that is too deep for siblings.
 pub fn thorough(
     mut launcher: Launcher,
     variants: &[Variant],
     cycles: Option<u32>,
 ) -> Result<Vec<Scenario>> {
-    let mut main = launcher.only_stack()?.to_vec();
-    let described = launcher.described(main.len() - 1);
-    let mut shallow = None;
-    if described.iter().all(|level| level.vcpus.is_none()) {
-        let migrating = match main.get(..=DEEPEST_CROWDED_LEVEL + 1) {
-            Some([upper @ .., _]) => shallow.insert(upper.to_vec()),
-            _ => &mut main,
-        };
-        migrating.iter_mut().for_each(|level| level.vcpus = 2);
+    let mut stacks = vec![launcher.only_stack()?.to_vec()];
+    let depth = stacks[0].len() - 1;
+    let described = launcher.described(depth);
+    if depth > CROWDED_DEPTH {
+        stacks.push(stacks[0][..=CROWDED_DEPTH].to_vec());
     }
     if described.iter().all(|level| level.sve_vl.is_none()) {
-        halve_vectors_at_each_level(&mut main);
+        halve_vectors_at_each_level(&mut stacks[0]);
     }
-    let siblings = DEEPEST_CROWDED_LEVEL.min(main.len() - 1);
-    for (hosted, level) in (1..).zip(main[..siblings].iter_mut().rev()) {
+
+    let last = stacks.len() - 1;
+    let crowded = &mut stacks[last];
+    let siblings = crowded.len() - 1;
+    if described.iter().all(|level| level.vcpus.is_none()) {
+        crowded.iter_mut().for_each(|level| level.vcpus = 2);
+    }
+    for (hosted, level) in (0..).zip(crowded.iter_mut().rev()) {
         level.memory_mib += hosted * SIBLING_COST_MIB;
     }
 
-    launcher.reshape([main].into_iter().chain(shallow).collect());
-    let launches = launcher.prepare(&needs())?.into_iter();
-    let scenario = |(launch, siblings)| Scenario::new(launch, variants, cycles, siblings);
-    Ok(launches.zip([siblings, 0]).map(scenario).collect())
+    launcher.reshape(stacks);
+    let scenario = |(index, launch)| {
+        let siblings = if index == last { siblings } else { 0 };
+        Scenario::new(launch, variants, cycles, siblings)
+    };
+    let launches = launcher.prepare(&needs())?;
+    Ok(launches.into_iter().enumerate().map(scenario).collect())
 }
 
 /// The stack just as it is described.
@@ -110,7 +114,7 @@ impl Scenario {
         let check = FpCheck {
             phases: variants.iter().map(held).chain([Phase::Flipping]).collect(),
             cycles: cycles.unwrap_or(match host {
-                Host::Emulator => 2,
+                Host::Emulator => 1,
                 Host::Kvm => 100,
             }),
             siblings: (1..=siblings).zip(&plan.guests).map(sibling).collect(),

@@ -8,7 +8,9 @@ use nestvm_protocol::{Event, SveLength};
 
 use super::outcome::{Failure, FailureKind, MachineOutcome, Outcome, PhaseOutcome, StackOutcome};
 use super::scenario::Scenario;
+use crate::host::DEFAULT_SVE_BITS;
 use crate::stack::Stack;
+use crate::stack::values::Kernel;
 
 type Reports = BTreeMap<Machine, Report>;
 
@@ -95,12 +97,9 @@ fn collect_phase(scenario: &Scenario, stack: &mut Stack) -> Result<Result<Report
                     Finding::KernelWarning(text) => {
                         Verdict(machine, FailureKind::KernelWarning, text, None)
                     }
-                    Finding::Stopped(cause) => panic_of(stack, scenario).unwrap_or(Verdict(
-                        machine,
-                        FailureKind::Stopped,
-                        cause,
-                        None,
-                    )),
+                    Finding::Stopped(cause) => panic_of(stack, scenario)
+                        .filter(|_| !machine.sibling)
+                        .unwrap_or(Verdict(machine, FailureKind::Stopped, cause, None)),
                 }));
             }
             _ => return Err(stack.out_of_turn()),
@@ -141,27 +140,52 @@ fn describe(mismatch: &Mismatch) -> String {
 
 /// A phase with no finding still fails if it did not test what it was meant to.
 fn judge(scenario: &Scenario, reports: &Reports) -> Option<Verdict> {
-    let longest = |machine: &Machine| reports[machine].sve_vls.first().copied().unwrap_or(0);
-    let too_long = scenario.guests.iter().find_map(|(guest, given)| {
-        let level = guest.level - 1;
-        let allowed = limit(*given, longest(&Machine { level, ..HOST }));
-        let has = longest(guest);
-        let message = format!("it has vectors of {has} bits, but L{level} allows it {allowed}");
-        (has > allowed).then_some(Verdict(*guest, FailureKind::VectorLength, message, None))
-    });
-    too_long.or_else(|| {
+    wrong_length(scenario, reports).or_else(|| {
         let (machine, report) = reports.iter().find(|(_, r)| !r.missed.is_empty())?;
         let message = format!("the check proved too little: {}", report.missed.join("; "));
         Some(Verdict(*machine, FailureKind::NotExercised, message, None))
     })
 }
 
-/// The longest vectors that a guest may have, where 0 stands for no SVE.
-fn limit(given: SveLength, hypervisor_bits: u16) -> u16 {
+fn wrong_length(scenario: &Scenario, reports: &Reports) -> Option<Verdict> {
+    let launch = &scenario.launch;
+    let longest = |machine: &Machine| reports[machine].sve_vls.first().copied().unwrap_or(0);
+    let emulated = launch.emulated_kernel.is_some();
+    let host = emulated.then_some((HOST, launch.levels[0].sve));
+    host.iter()
+        .chain(&scenario.guests)
+        .find_map(|&(machine, given)| {
+            let above = match machine.level.checked_sub(1) {
+                Some(level) => longest(&Machine { level, ..HOST }),
+                None => DEFAULT_SVE_BITS,
+            };
+            let (has, due) = (longest(&machine), due_bits(given, above));
+            // The user's own kernel may lack SVE, which the report then notes.
+            let excused =
+                has == 0 && matches!(launch.levels[machine.level].kernel, Kernel::Image(_));
+            let message = format!("it was given {}, but has {}", length(due), length(has));
+            (has != due && !excused).then_some(Verdict(
+                machine,
+                FailureKind::VectorLength,
+                message,
+                None,
+            ))
+        })
+}
+
+/// The longest vectors that a machine should have, where 0 stands for no SVE.
+fn due_bits(given: SveLength, above: u16) -> u16 {
     match given {
         SveLength::Off => 0,
-        SveLength::Longest => hypervisor_bits,
-        SveLength::Half => (hypervisor_bits / 2).max(128),
+        SveLength::Longest => above,
+        SveLength::Half => (above / 2).max(128).min(above),
         SveLength::Bits(bits) => bits,
+    }
+}
+
+fn length(bits: u16) -> String {
+    match bits {
+        0 => "no SVE".into(),
+        bits => format!("vectors of {bits} bits"),
     }
 }
