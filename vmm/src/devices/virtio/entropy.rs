@@ -105,12 +105,11 @@ mod tests {
     use crate::machine::Transport;
     use crate::resources::Backends;
 
-    fn generator(transport: Transport, rate_limiter: Option<RateLimiter>) -> Guest {
-        let backends = Backends {
+    fn backends(rate_limiter: Option<RateLimiter>) -> Backends {
+        Backends {
             entropy: Some(config::Entropy { rate_limiter }),
             ..Default::default()
-        };
-        Guest::new(transport, backends)
+        }
     }
 
     fn ask(guest: &mut Guest, len: usize) -> Option<usize> {
@@ -122,7 +121,7 @@ mod tests {
     #[test]
     fn buffers_are_filled_up_to_a_bound_even_after_hostile_rings() {
         for transport in TRANSPORTS {
-            let mut guest = generator(transport, None);
+            let mut guest = Guest::new(transport, backends(None));
             guest.abuse(VERSION_1_AND_EVENT_IDX, |_| {});
             guest.put(SCRATCH, &[0; 2 * MAX_REQUEST]);
             assert_eq!(ask(&mut guest, 64), Some(64));
@@ -143,7 +142,7 @@ mod tests {
             bandwidth: bucket(64, 20),
             ops: None,
         };
-        let mut guest = generator(Transport::Pci, Some(limiter));
+        let mut guest = Guest::new(Transport::Pci, backends(Some(limiter)));
         for _ in 0..5 {
             guest.offer(0, &[(SCRATCH, 64, WRITE)]);
         }
@@ -153,10 +152,11 @@ mod tests {
     }
 
     #[test]
-    fn a_reset_earns_no_tokens() {
-        let mut guest = generator(Transport::Mmio, requests_for_ever(1));
+    fn neither_a_reset_nor_a_snapshot_earns_tokens() {
+        let mut guest = Guest::new(Transport::Mmio, backends(requests_for_ever(2)));
         assert_eq!(ask(&mut guest, 8), Some(8));
         guest.restart(VERSION_1_AND_EVENT_IDX);
-        assert_eq!(ask(&mut guest, 8), None);
+        let mut guest = guest.restored(backends(requests_for_ever(2)));
+        assert_eq!([8, 8].map(|len| ask(&mut guest, len)), [Some(8), None]);
     }
 }

@@ -83,6 +83,26 @@ impl Guest {
     /// A guest whose driver is running.
     pub fn new(transport: Transport, backends: Backends) -> Self {
         let ram = Arc::new(Ram::allocate((RAM_END - RAM_BASE) >> 20, HugePages::None).unwrap());
+        let mut guest = Self::assemble(transport, backends, ram);
+        guest.start(VERSION_1_AND_EVENT_IDX, ring_base);
+        guest
+    }
+
+    /// The same guest, as a snapshot would bring it back on these backends.
+    pub fn restored(self, backends: Backends) -> Self {
+        self.events.pause();
+        let new = Self::assemble(self.transport, backends, self.ram);
+        new.events.pause();
+        new.bus.restore(self.bus.save()).unwrap();
+        new.events.resume();
+        Self {
+            next_descriptor: self.next_descriptor,
+            next_used: self.next_used,
+            ..new
+        }
+    }
+
+    fn assemble(transport: Transport, backends: Backends, ram: Arc<Ram>) -> Self {
         let interrupts = Arc::new(Recorder::default());
         let mut events = EventLoop::new().unwrap();
         let inventory = Inventory::new(false, transport, &backends).unwrap();
@@ -94,7 +114,7 @@ impl Guest {
             &mut events,
         );
         let (bus, devices) = assembled.unwrap();
-        let mut guest = Self {
+        Self {
             bus,
             devices,
             events,
@@ -103,9 +123,7 @@ impl Guest {
             transport,
             next_descriptor: Default::default(),
             next_used: Default::default(),
-        };
-        guest.start(VERSION_1_AND_EVENT_IDX, ring_base);
-        guest
+        }
     }
 
     pub fn restart(&mut self, features: u64) {

@@ -9,7 +9,7 @@ const LIST: u64 = SCRATCH;
 const VICTIMS: u64 = SCRATCH + (1 << 20);
 const HOST_PAGE: usize = 64 << 10;
 
-fn balloon(transport: Transport, stats_polling_interval_s: u16) -> Guest {
+fn backends(stats_polling_interval_s: u16) -> Backends {
     let balloon = config::Balloon {
         amount_mib: 2,
         deflate_on_oom: true,
@@ -17,11 +17,14 @@ fn balloon(transport: Transport, stats_polling_interval_s: u16) -> Guest {
         stats_polling_interval_s,
         ..Default::default()
     };
-    let backends = Backends {
+    Backends {
         balloon: Some(balloon),
         ..Default::default()
-    };
-    let mut guest = Guest::new(transport, backends);
+    }
+}
+
+fn balloon(transport: Transport, interval_s: u16) -> Guest {
+    let mut guest = Guest::new(transport, backends(interval_s));
     guest.restart(VERSION_1_AND_EVENT_IDX | guest.get(DEVICE_FEATURES));
     guest.put(VICTIMS, &[7; 3 * HOST_PAGE]);
     guest
@@ -91,11 +94,12 @@ fn the_driver_is_told_a_new_target_and_tells_its_progress() {
 }
 
 #[test]
-fn a_report_is_held_until_the_next_is_due() {
+fn a_report_is_held_until_the_next_is_due_even_across_a_snapshot() {
     let entry = |tag: u16, value: u64| [&tag.to_le_bytes()[..], &value.to_le_bytes()].concat();
     let mut guest = balloon(Transport::Mmio, u16::MAX);
     let report = [entry(999, 1), entry(5, 1 << 40), vec![0; 9]].concat();
     hand_over(&mut guest, 2, &report);
+    let guest = guest.restored(backends(u16::MAX));
     let seen = guest.devices.balloon_statistics().unwrap();
     assert_eq!((seen["total_memory"], seen.len()), (1 << 40, 5));
     assert_eq!(guest.used_index(2), 0);

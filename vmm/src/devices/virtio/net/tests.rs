@@ -12,7 +12,7 @@ const RX: u16 = 0;
 const TX: u16 = 1;
 const MERGING: u64 = VERSION_1_AND_EVENT_IDX | 1 << VIRTIO_NET_F_MRG_RXBUF;
 
-fn link(transport: Transport, configure: fn(&mut NetworkInterface)) -> (Guest, UnixDatagram) {
+fn backends(configure: fn(&mut NetworkInterface)) -> (Backends, UnixDatagram) {
     let (ours, theirs) = UnixDatagram::pair().unwrap();
     ours.set_nonblocking(true).unwrap();
     theirs.set_nonblocking(true).unwrap();
@@ -30,9 +30,14 @@ fn link(transport: Transport, configure: fn(&mut NetworkInterface)) -> (Guest, U
         interfaces: vec![interface],
         ..Default::default()
     };
+    (backends, ours)
+}
+
+fn link(transport: Transport, configure: fn(&mut NetworkInterface)) -> (Guest, UnixDatagram) {
+    let (backends, host) = backends(configure);
     let mut guest = Guest::new(transport, backends);
     guest.restart(MERGING);
-    (guest, ours)
+    (guest, host)
 }
 
 /// A frame of `len` bytes in all, whose header says that it fills `chains` chains.
@@ -197,6 +202,19 @@ fn each_direction_has_its_own_limiter_until_it_is_removed() {
         assert_eq!([RX, TX].map(|ring| guest.used_index(ring)), expected);
     }
     assert!(guest.devices.update_interface("other", None, None).is_err());
+}
+
+#[test]
+fn a_restored_device_keeps_its_buffers_and_features() {
+    for transport in TRANSPORTS {
+        let (mut guest, host) = link(transport, |_| {});
+        offer_room(&mut guest, 0..2);
+        arrive(&guest, &host, 201);
+        let (backends, host) = backends(|_| {});
+        let guest = guest.restored(backends);
+        arrive(&guest, &host, 200);
+        assert_eq!(guest.bytes(SCRATCH, 200), frame(200, 2));
+    }
 }
 
 #[test]
