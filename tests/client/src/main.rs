@@ -29,7 +29,7 @@ fn main() -> Result<()> {
         ["unix-listen", path] => join(UnixListener::bind(path)?.accept()?.0),
         ["guest-connect", path, port] => join(patiently(|| connect_to_guest(path, port))?),
         ["vsock-connect", port] => join(patiently(|| connect_to_host(port))?),
-        ["vsock-listen", port] => join(accept(&listen(port)?)?),
+        ["vsock-listen", port] => join(accept_one(port)?),
         ["vsock-echo", port] => echo(&listen(port)?),
         _ => bail!(USAGE),
     }
@@ -93,6 +93,11 @@ fn accept(listener: &OwnedFd) -> Result<UnixStream> {
     let client = socket::accept(listener.as_raw_fd())?;
     // SAFETY: the descriptor is new, and nothing else owns it.
     Ok(unsafe { UnixStream::from_raw_fd(client) })
+}
+
+/// The listener closes at once, so that a later client waits for the next.
+fn accept_one(port: &str) -> Result<UnixStream> {
+    accept(&listen(port)?)
 }
 
 fn echo(listener: &OwnedFd) -> Result<()> {
