@@ -3,6 +3,7 @@
 mod attachments;
 mod check_fp;
 mod failures;
+mod firecracker;
 mod hardware_path;
 mod harness;
 mod machine;

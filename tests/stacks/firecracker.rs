@@ -1,0 +1,167 @@
+//! `nestvm-vmm` in Firecracker's place, on the emulated machine's KVM.
+
+use std::fs;
+
+use serde_json::{Deserializer, Value, json};
+
+use crate::harness::{Invocation, arm64_build, assert_mentions, emulated, image};
+
+/// Makes `initrd`: the usual initramfs, plus the working directory's files and the client.
+const PACK: &str = "cp /bin/client .; chmod +x guest
+                    ls | grep -v initrd | cpio -o -H newc 2>/dev/null | cat initramfs - >initrd";
+
+/// Runs `script` at L0. Its working directory holds `files`, `Image` and an `initrd` whose program
+/// `/guest` runs `guest`.
+fn at_l0(guest: &str, files: &[(&str, Vec<u8>)], script: &str) -> String {
+    let dir = tempfile::tempdir().unwrap();
+    let guest = format!(
+        "#!/bin/sh
+         export PATH=/bin:/sbin:/usr/bin:/usr/sbin:/
+         mkdir -p /dev /proc; mount -t devtmpfs dev /dev; mount -t proc proc /proc
+         {guest}"
+    );
+    let mut command = emulated("run --depth 0 --memory 2G");
+    for (name, content) in [("guest", guest.into_bytes())].iter().chain(files) {
+        fs::write(dir.path().join(name), content).unwrap();
+        command.copy(dir.path().join(name), name);
+    }
+    command
+        .copy(arm64_build("nestvm-test-client"), "/bin/client")
+        .copy(image("kernel"), "Image")
+        .copy(image("initramfs"), "initramfs")
+        .script(&format!("{PACK}\n{script}"))
+        .text()
+}
+
+fn documents(text: &str) -> Vec<Value> {
+    let documents = Deserializer::from_str(text).into_iter();
+    documents.map(|document| document.expect(text)).collect()
+}
+
+#[test]
+fn fctools_boots_pauses_snapshots_restores_and_stops_a_vm() {
+    let guest = "word=$(head -c 5 /dev/vda)
+                 ip address add 10.0.0.2/24 dev eth0; ip link set eth0 up
+                 client vsock-echo 52 &
+                 while read -r line; do eval \"$line\"; done";
+    let check = "test $(echo hello | client guest-connect vsock 52) = hello
+                 ifconfig tap0 10.0.0.1 netmask 255.255.255.0 up
+                 ping -c 1 -w 60 10.0.0.2 >/dev/null";
+    let last_words = "echo $word restored | dd of=/dev/vda conv=fsync; reboot -f";
+    let sdk = fs::read(arm64_build("nestvm-test-fctools")).unwrap();
+    // The SDK removes the files that it has made, but not their other names.
+    let script = format!(
+        "printf magic >disk; truncate -s 1M disk
+         touch log metrics; ln log log.kept; ln metrics metrics.kept
+         chmod +x sdk; ./sdk '{check}' '{last_words}'
+         head -n 1 disk; cat log.kept"
+    );
+    let printed = at_l0(guest, &[("sdk", sdk)], &script);
+    assert_mentions(
+        &printed,
+        &["magic restored\n", ":main:INFO] PUT /snapshot/load\n"],
+    );
+}
+
+#[test]
+fn a_config_with_the_nested_key_boots_an_l1_that_boots_an_l2() {
+    let config = |initrd: &str, boot_args: &str, mib: u32| {
+        json!({
+            "boot-source": {"kernel_image_path": "Image", "initrd_path": initrd,
+                            "boot_args": format!("console=ttyS0 quiet panic=-1 {boot_args}")},
+            "drives": [],
+            "machine-config": {"vcpu_count": 1, "mem_size_mib": mib, "smt": false,
+                               "track_dirty_pages": false, "huge_pages": "Transparent"},
+            "cpu-config": null, "balloon": null, "network-interfaces": [], "vsock": null,
+            "logger": null, "metrics": null, "mmds-config": null, "entropy": null,
+        })
+    };
+    let mut l1 = config("initrd", "kvm-arm.mode=nested rdinit=/guest", 768);
+    l1["nested"] = json!({"el2": true});
+    let greet = r#"rdinit=/bin/sh -- -c "echo L$((1 + 1)) is up; reboot -f""#;
+    let l2 = config("initramfs", greet, 128);
+    let files = [("l1.json", l1), ("l2.json", l2)];
+    let console = at_l0(
+        "nestvm-vmm --no-api --config-file l2.json; echo its VMM exited $?; poweroff -f",
+        &files.map(|(name, config)| (name, config.to_string().into())),
+        "nestvm-vmm --api-sock api --config-file l1.json; test -S api",
+    );
+    assert_mentions(&console, &["L2 is up", "its VMM exited 0"]);
+}
+
+#[test]
+fn a_running_vm_is_confined_and_obeys_the_api() {
+    let script = r#"
+        api() { client api socket "$@"; }
+        refused() { api "$@" 2>/dev/null && exit 1; true; }
+        echo_works() { test $(echo hello | client guest-connect vsock 52) = hello; }
+        start='{"action_type": "InstanceStart"}'
+        truncate -s 1M small; truncate -s 2M large; mkfifo keys stall
+        nestvm-vmm --api-sock socket --id vm --enable-pci --start-time-us 1 <>keys >console &
+        vmm=$!
+        api PUT /metrics '{"metrics_path": "metrics", "emit_id": true, "properties": {"a": "b"}}'
+        api PUT /boot-source '{"kernel_image_path": "Image", "initrd_path": "initrd",
+                               "boot_args": "console=ttyS0 quiet rdinit=/guest"}'
+        api PUT /drives/data '{"drive_id": "data", "is_root_device": false, "path_on_host": "small"}'
+        api PUT /vsock '{"guest_cid": 3, "uds_path": "vsock"}'
+        api PUT /nested '{"sve_vl": 2048}'
+        refused PUT /actions "$start"
+        api PUT /nested '{}'
+        api PUT /actions "$start"
+        refused PUT /actions "$start"
+
+        exec 3<>stall; printf 'PUT /vm HTTP/1.1\r\nContent-' >&3
+        client unix-connect socket <stall >/dev/null 2>&1 3>&- &
+        echo_works
+        grep -h '^Seccomp:' /proc/$vmm/task/*/status | cut -f 2 | xargs | tr ' ' , | sed 's/.*/[&]/'
+
+        api PATCH /vm '{"state": "Paused"}'
+        api GET /
+        api PATCH /drives/data '{"drive_id": "data", "path_on_host": "large",
+                                 "rate_limiter": {"ops": {"size": 9999, "refill_time": 1}}}'
+        api PATCH /drives/data '{"drive_id": "data", "rate_limiter": {}}'
+        api GET /vm/config
+        api PUT /actions '{"action_type": "FlushMetrics"}'
+        api PUT /actions '{"action_type": "FlushMetrics"}'
+        api PATCH /vm '{"state": "Resumed"}'
+        echo_works
+        echo >keys; wait $vmm; exec 3>&-
+        cat metrics"#;
+    let guest = "head -c 512 /dev/vda >/dev/null; client vsock-echo 52 & read line; reboot -f";
+    let printed = documents(&at_l0(guest, &[], script));
+    let [
+        no_sve,
+        again,
+        modes,
+        paused,
+        config,
+        first,
+        busy,
+        idle,
+        last,
+    ] = &printed[..]
+    else {
+        panic!("{printed:#?}");
+    };
+    assert_mentions(&no_sve.to_string(), &["fault_message", "sve_vl"]);
+    assert_mentions(&again.to_string(), &["after starting"]);
+    assert_eq!(modes, &json!([2, 2, 2]), "the main, disk and vCPU threads");
+    assert_eq!(paused["state"], "Paused");
+    let drive = &config["drives"][0];
+    assert_eq!(drive["path_on_host"], "large");
+    assert_eq!(drive["rate_limiter"]["ops"]["size"], 9999);
+
+    let count = |line: &Value, name| line.pointer(name).and_then(Value::as_u64).expect(name);
+    assert_eq!([&first["id"], &first["properties"]["a"]], ["vm", "b"]);
+    assert!(count(first, "/api_server/process_startup_time_us") > 0);
+    let failed_starts = [first, busy].map(|line| count(line, "/put_api_requests/actions_fails"));
+    assert_eq!(failed_starts.iter().sum::<u64>(), 2);
+    for name in [
+        "/traps/by_class/DABT_LOW",
+        "/block/read_bytes",
+        "/block_data/read_count",
+    ] {
+        assert!(count(busy, name) > 0 && count(idle, name) == 0, "{name}");
+    }
+    assert!(count(last, "/traps/traps") > 0);
+}
