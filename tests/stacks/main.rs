@@ -2,6 +2,7 @@
 
 mod attachments;
 mod check_fp;
+mod devices;
 mod failures;
 mod firecracker;
 mod hardware_path;
