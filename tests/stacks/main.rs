@@ -11,4 +11,5 @@ mod machine;
 mod measure;
 mod report;
 mod run;
+mod snapshot;
 mod usage;

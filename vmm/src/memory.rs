@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result};
@@ -116,14 +117,16 @@ impl Ram {
         self.mapping.as_ptr().wrapping_add(self.padding)
     }
 
-    /// Makes RAM a private copy of the start of `file`, which must be at least as long and must
-    /// not change. The host reads each page when it is first used.
-    pub fn map_copy_on_write(&mut self, file: &File) -> Result<()> {
-        let (start, fd) = (self.host_address().cast(), file.as_raw_fd());
+    /// Makes whole pages of RAM a private copy of the same bytes of `file`, which must not change.
+    /// The host reads each page when it is first used.
+    pub fn map_copy_on_write(&mut self, file: &File, range: Range<usize>) -> Result<()> {
+        let (fd, offset) = (file.as_raw_fd(), range.start.try_into()?);
+        let pages = &mut self.bytes_mut()[range];
+        let (start, len) = (pages.as_mut_ptr().cast(), pages.len());
         let protection = libc::PROT_READ | libc::PROT_WRITE;
         let flags = libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE;
         // SAFETY: this replaces only part of our own mapping, which `&mut self` shows to be unused.
-        if unsafe { libc::mmap(start, self.len, protection, flags, fd, 0) } == libc::MAP_FAILED {
+        if unsafe { libc::mmap(start, len, protection, flags, fd, offset) } == libc::MAP_FAILED {
             return Err(io::Error::last_os_error())
                 .context("cannot map it; load it with huge_pages Transparent, which copies it");
         }

@@ -29,6 +29,7 @@ fn main() -> ExitCode {
     let outcome = match args.as_slice() {
         _ if std::process::id() == 1 => init::run(&args),
         [role] if role == "checker" => check::checker::main(),
+        [role, level] if role == "check-alone" => check::alone::main(&level.to_string_lossy()),
         [role] if role == "guest" => serve(Uplink::vsock, &std::env::temp_dir()),
         [role] if role == "emulated-host" => serve(Uplink::serial_port, &std::env::temp_dir()),
         [role, directory] if role == "host" => serve(Uplink::stdio, &PathBuf::from(directory)),

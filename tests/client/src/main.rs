@@ -1,5 +1,7 @@
 //! The socket clients that tests need inside a stack, and that busybox lacks.
 
+mod churn;
+
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -18,6 +20,7 @@ const USAGE: &str = "usage:
   vsock-connect PORT              ... to the host's vsock port, from a guest
   vsock-listen PORT               ... to the first client of a guest's vsock port
   vsock-echo PORT                 send every client of that port its own bytes back
+  churn DEVICE NAME               rewrite a new disk until it, or the clock, goes wrong
 Whatever connects waits for its listener to appear.";
 
 fn main() -> Result<()> {
@@ -31,6 +34,7 @@ fn main() -> Result<()> {
         ["vsock-connect", port] => join(patiently(|| connect_to_host(port))?),
         ["vsock-listen", port] => join(accept_one(port)?),
         ["vsock-echo", port] => echo(&listen(port)?),
+        ["churn", device, name] => churn::run(device, name),
         _ => bail!(USAGE),
     }
 }

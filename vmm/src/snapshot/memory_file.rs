@@ -1,6 +1,7 @@
 //! The memory file: guest RAM byte for byte, with holes for its zeros, then a magic and an ID.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -14,7 +15,7 @@ use crate::resources::open_sized;
 
 const MAGIC: [u8; 16] = *b"nestvm memory 1\n";
 const TRAILER_LEN: u64 = 32;
-/// Divides every size of RAM.
+/// Divides every size of RAM, and is a whole number of pages on every host.
 const CHUNK_LEN: usize = 64 << 10;
 
 /// The CRC-32 of the chunks that are not all zero, each after its offset. Holes cost nothing, and a
@@ -117,14 +118,24 @@ impl MemoryFile {
         Ok(())
     }
 
-    /// `ram` must be new, and of the size given to `open`.
-    pub fn copy_to(mut self, ram: &mut Ram) -> Result<()> {
-        let ram = ram.bytes_mut();
-        self.scan(|offset, chunk| ram[offset..][..CHUNK_LEN].copy_from_slice(chunk))
-    }
-
-    pub fn map_over(mut self, ram: &mut Ram) -> Result<()> {
-        self.scan(|_, _| {})?;
-        ram.map_copy_on_write(&self.file)
+    /// Maps the first `max_mappings` stretches of data, and copies the rest. `ram` must be new,
+    /// and of the size given to `open`.
+    ///
+    /// Holes are never mapped: on a full tmpfs, even reading one would kill the process.
+    pub fn load(mut self, ram: &mut Ram, max_mappings: usize) -> Result<()> {
+        let mut stretches: Vec<Range<usize>> = Vec::new();
+        let bytes = ram.bytes_mut();
+        self.scan(|start, chunk| {
+            let end = start + chunk.len();
+            if let Some(last) = stretches.last_mut().filter(|last| last.end == start) {
+                last.end = end;
+            } else if stretches.len() < max_mappings {
+                stretches.push(start..end);
+            } else {
+                bytes[start..end].copy_from_slice(chunk);
+            }
+        })?;
+        let map = |stretch| ram.map_copy_on_write(&self.file, stretch);
+        stretches.into_iter().try_for_each(map)
     }
 }

@@ -4,6 +4,8 @@ mod memory_file;
 mod replacement;
 pub mod state;
 mod state_file;
+#[cfg(test)]
+mod tests;
 
 use std::path::{Path, PathBuf};
 
@@ -18,6 +20,9 @@ use state::{Contents, MachineState};
 
 /// The format that this VMM writes, as Firecracker's flags print it.
 pub const VERSION: &str = "1.0.0";
+
+/// With the gaps between them, half of what Linux allows a process by default.
+const MAX_MAPPINGS: usize = 16_000;
 
 /// The format of a state file, which may be newer than this VMM can load.
 pub fn describe(path: &Path) -> Result<String> {
@@ -90,10 +95,7 @@ impl Snapshot {
         let load = || {
             let file = MemoryFile::open(memory, settings.mem_size_mib, seal)?;
             let mut ram = Ram::allocate(settings.mem_size_mib, settings.huge_pages)?;
-            match must_copy {
-                true => file.copy_to(&mut ram)?,
-                false => file.map_over(&mut ram)?,
-            }
+            file.load(&mut ram, if must_copy { 0 } else { MAX_MAPPINGS })?;
             anyhow::Ok(ram)
         };
         Ok(Self {

@@ -3,6 +3,7 @@
 //! The machines keep in step by themselves, so that an emulated check repeats exactly. Each says
 //! `Ready` once it and its guests are, and carries on until L0's `Resume` comes down.
 
+pub mod alone;
 pub mod checker;
 mod compare;
 mod coverage;

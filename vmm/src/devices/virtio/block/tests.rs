@@ -226,3 +226,28 @@ fn it_works_after_hostile_rings() {
     guest.abuse(VERSION_1_AND_EVENT_IDX, |_| {});
     assert_eq!(run(&mut guest, READ, 0, 512), (OK, 513));
 }
+
+#[test]
+fn a_pause_completes_what_was_taken_and_takes_nothing_more() {
+    for transport in [Transport::Mmio, Transport::Pci] {
+        let writeback = |drive: &mut Drive| drive.cache_type = CacheType::Writeback;
+        let (mut guest, _file) = drive(transport, Location::Storage, &[9; 512], writeback);
+        guest.put(HEADER, &header(FLUSH, 0));
+        let flush = [(HEADER, 16, 0), (STATUS_BYTE, 1, WRITE)];
+        for _ in 0..50 {
+            guest.offer(0, &flush);
+        }
+        guest.notify(0);
+        guest.events.pause();
+        assert_eq!(guest.used_index(0), 50);
+        assert_ne!(guest.take_interrupt_count(), 0);
+
+        guest.offer(0, &flush);
+        guest.notify(0);
+        guest.events.pause();
+        assert_eq!(guest.used_index(0), 50);
+        guest.events.resume();
+        guest.events.pause();
+        assert_eq!(guest.used_index(0), 51);
+    }
+}

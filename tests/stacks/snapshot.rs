@@ -1,0 +1,60 @@
+//! Snapshots of guests that keep checking their registers, their disk and their clock.
+
+use serde_json::{Deserializer, Value};
+
+use crate::harness::{Invocation, arm64_build, assert_mentions, emulated, image};
+
+/// KVM's IDs for CNTVCT_EL0 and CNTPCT_EL0.
+const COUNTERS: [u64; 2] = [0x6030_0000_0013_df1a, 0x6030_0000_0013_df01];
+const ICH_HCR_EL2: u64 = 0xe658;
+
+fn at_l0(cpus: u8, script: &str) -> String {
+    let guest = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../tests/stacks/snapshot/guest.sh"
+    );
+    emulated(&format!("run --depth 0 --memory 2G --vcpus {cpus}"))
+        .copy(arm64_build("nestvm-test-client"), "/bin/client")
+        .copy(image("kernel"), "Image")
+        .copy(image("initramfs"), "initramfs")
+        .copy(guest, "guest.sh")
+        .script(&[include_str!("snapshot/host.sh"), script].concat())
+        .text()
+}
+
+#[test]
+fn a_hypervisor_caught_running_its_guest_goes_on_in_a_new_process() {
+    let printed = at_l0(1, include_str!("snapshot/nested.sh"));
+    let states = Deserializer::from_str(&printed).into_iter::<Value>();
+    let machines = states.map(|state| state.unwrap()["machine"].take());
+    let [saved, restored] = machines.collect::<Vec<_>>().try_into().unwrap();
+
+    let interface = saved["gic"]["cpu_interfaces"].as_array().unwrap();
+    let control = interface.iter().find(|each| each[0] == ICH_HCR_EL2);
+    let is_enabled = control.unwrap()[1].as_u64().unwrap() & 1 == 1;
+    assert!(is_enabled, "L1 was not giving L2 interrupts");
+    assert_eq!(saved["gic"], restored["gic"]);
+    assert_eq!(saved["devices"], restored["devices"]);
+
+    let [saved, restored] =
+        [&saved, &restored].map(|each| each["vcpus"][0]["registers"].as_array().unwrap());
+    assert_eq!(saved.len(), restored.len());
+    for (before, after) in saved.iter().zip(restored) {
+        if !COUNTERS.iter().any(|id| before[0] == *id) {
+            assert_eq!(before, after);
+        }
+    }
+}
+
+#[test]
+fn a_guest_with_two_vcpus_on_mmio_survives_snapshots_of_snapshots() {
+    assert_mentions(
+        &at_l0(2, include_str!("snapshot/plain.sh")),
+        &[
+            "the VM is not paused",
+            "the listener survived",
+            "No space left on device",
+            "v1.0.0\nv1.0.0\n",
+        ],
+    );
+}

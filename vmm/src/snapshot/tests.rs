@@ -1,0 +1,258 @@
+use std::fs;
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
+use std::sync::Arc;
+
+use tempfile::TempDir;
+
+use super::state::VcpuState;
+use super::*;
+use crate::config::{Drive, NetworkInterface};
+use crate::devices::testing::Recorder;
+use crate::events::EventLoop;
+use crate::machine::{Inventory, assemble};
+use crate::resources::Backends;
+
+const MIB: usize = 1 << 20;
+
+struct Files {
+    directory: TempDir,
+    state: PathBuf,
+    memory: PathBuf,
+    config: VmConfig,
+}
+
+/// 4 MiB, nearly all zeros.
+fn ram_with(mark: u8) -> Vec<u8> {
+    let mut ram = vec![0; 4 * MIB];
+    for at in [0, MIB + 5, 4 * MIB - 1] {
+        ram[at] = mark;
+    }
+    ram
+}
+
+impl Files {
+    fn new(configure: impl FnOnce(&mut VmConfig)) -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        let mut config = VmConfig::default();
+        config.machine_config.mem_size_mib = 4;
+        configure(&mut config);
+        let files = Self {
+            state: directory.path().join("vm state"),
+            memory: directory.path().join("vm memory"),
+            directory,
+            config,
+        };
+        files.save(1);
+        files
+    }
+
+    fn save(&self, mark: u8) {
+        let machine = MachineState {
+            vcpus: vec![VcpuState::default()],
+            ..Default::default()
+        };
+        Destination::create(&self.config, &self.state, &self.memory)
+            .and_then(|files| files.write(&self.config, Transport::Pci, machine, &ram_with(mark)))
+            .unwrap();
+    }
+
+    fn open(&self) -> Result<Snapshot> {
+        Snapshot::open(&self.state, &self.memory, &Overrides::default())
+    }
+
+    fn count(&self) -> usize {
+        fs::read_dir(&self.directory).unwrap().count()
+    }
+}
+
+#[track_caller]
+fn assert_refused<T>(outcome: Result<T>, reason: &str) {
+    let message = format!("{:#}", outcome.err().expect("it was accepted"));
+    assert!(message.contains(reason), "{message}");
+}
+
+#[test]
+fn memory_is_mapped_unless_that_would_slow_the_guest() {
+    for (el2, pages, is_mapped) in [
+        (false, HugePages::None, true),
+        (true, HugePages::None, false),
+        (false, HugePages::Transparent, false),
+    ] {
+        let files = Files::new(|config| {
+            (config.nested.el2, config.machine_config.huge_pages) = (el2, pages);
+        });
+        let mut snapshot = files.open().unwrap();
+        assert!(snapshot.ram.bytes_mut() == ram_with(1));
+        let maps = fs::read_to_string("/proc/self/maps").unwrap();
+        assert_eq!(maps.contains(files.memory.to_str().unwrap()), is_mapped);
+
+        snapshot.ram.bytes_mut().fill(9);
+        assert!(files.open().unwrap().ram.bytes_mut() == ram_with(1));
+    }
+}
+
+#[test]
+fn replacing_a_snapshot_spares_the_vm_that_it_backs() {
+    let files = Files::new(|_| {});
+    let mut old = files.open().unwrap();
+    files.save(2);
+    assert!(old.ram.bytes_mut() == ram_with(1));
+    assert!(files.open().unwrap().ram.bytes_mut() == ram_with(2));
+}
+
+#[test]
+fn an_unfinished_snapshot_leaves_the_old_one() {
+    let files = Files::new(|_| {});
+    let begin = || Destination::create(&files.config, &files.state, &files.memory).unwrap();
+    drop(begin());
+    assert_eq!(files.count(), 2);
+    // As after a kill.
+    std::mem::forget(begin());
+    assert!(files.open().unwrap().ram.bytes_mut() == ram_with(1));
+    files.save(2);
+    assert_eq!(files.count(), 2);
+}
+
+#[test]
+fn links_and_permissions_are_kept() {
+    let files = Files::new(|_| {});
+    let real = files.directory.path().join("real");
+    fs::rename(&files.memory, &real).unwrap();
+    fs::set_permissions(&real, PermissionsExt::from_mode(0o640)).unwrap();
+    symlink("real", &files.memory).unwrap();
+    files.save(2);
+    assert!(files.memory.is_symlink());
+    assert_eq!(real.metadata().unwrap().mode() & 0o777, 0o640);
+    assert_eq!(fs::read(real).unwrap()[0], 2);
+}
+
+#[test]
+fn destinations_that_would_lose_data_are_refused() {
+    let mut files = Files::new(|_| {});
+    let directory = files.directory.path();
+    let disk = directory.join("disk");
+    fs::write(&disk, "data").unwrap();
+    files.config.drives.push(Drive {
+        path_on_host: disk.clone(),
+        ..Default::default()
+    });
+    for (memory, reason) in [
+        (directory.join("./vm state"), "the same file"),
+        (disk, "would replace drive"),
+        (directory.into(), "not a regular file"),
+        (directory.join("no/such"), "its directory"),
+    ] {
+        let destination = Destination::create(&files.config, &files.state, &memory);
+        assert_refused(destination, reason);
+    }
+    assert_eq!(files.count(), 3);
+}
+
+#[test]
+fn every_damage_to_a_state_file_is_noticed() {
+    let files = Files::new(|_| {});
+    let intact = fs::read(&files.state).unwrap();
+    let open = |bytes: &[u8]| {
+        fs::write(&files.state, bytes).unwrap();
+        files.open()
+    };
+    for at in 0..intact.len() {
+        assert_refused(open(&intact[..at]), "truncated");
+        let mut bytes = intact.clone();
+        bytes[at] ^= 0x10;
+        let reason = match at {
+            0..16 => "not the state file",
+            20..24 => " bytes",
+            _ => "checksum is wrong",
+        };
+        assert_refused(open(&bytes), reason);
+    }
+    assert_refused(open(&[&intact[..], b"\n"].concat()), "damaged");
+    let firecracker = 0x0710_1984_aaaa_0000_u64.to_le_bytes();
+    assert_refused(open(&firecracker), "Firecracker's format");
+    assert_refused(open(&state_file::frame(1, b"{}")), "cannot read it");
+    assert_refused(open(&state_file::frame(2, b"?")), "has format 2");
+    assert_eq!(describe(&files.state).unwrap(), "2.0.0");
+
+    assert!(open(&intact).is_ok());
+    assert_eq!(describe(&files.state).unwrap(), VERSION);
+    let file = fs::File::options().write(true).open(&files.state).unwrap();
+    file.set_len(1 << 36).unwrap();
+    assert_refused(files.open(), "damaged");
+}
+
+#[test]
+fn the_wrong_memory_is_noticed() {
+    for el2 in [false, true] {
+        let files = Files::new(|config| config.nested.el2 = el2);
+        let earlier = fs::read(&files.memory).unwrap();
+        files.save(1);
+        let intact = fs::read(&files.memory).unwrap();
+        let open = |bytes: &[u8]| {
+            fs::write(&files.memory, bytes).unwrap();
+            files.open()
+        };
+        assert_refused(open(&earlier), "another snapshot");
+        assert_refused(open(&intact[..3 * MIB]), "truncated");
+        assert_refused(open(b""), "truncated");
+        assert_refused(open(&intact[MIB..]), "instead of 4 MiB");
+        for (at, byte) in [(MIB + 5, 0), (2 * MIB, 1)] {
+            // This copy has no holes.
+            assert!(open(&intact).is_ok());
+            let file = fs::File::options().write(true).open(&files.memory).unwrap();
+            file.write_all_at(&[byte], at as u64).unwrap();
+            assert_refused(files.open(), "checksum is wrong");
+        }
+    }
+}
+
+#[test]
+fn overrides_apply_to_what_exists() {
+    let files = Files::new(|config| {
+        config.network_interfaces.push(NetworkInterface {
+            iface_id: "eth0".into(),
+            host_dev_name: "old".into(),
+            ..Default::default()
+        });
+    });
+    let open = |id: &str, vsock_path| {
+        let overrides = Overrides {
+            taps: vec![(id.into(), "new".into())],
+            vsock_path,
+            huge_pages: None,
+        };
+        Snapshot::open(&files.state, &files.memory, &overrides)
+    };
+    let config = open("eth0", None).unwrap().config;
+    assert_eq!(config.network_interfaces[0].host_dev_name, "new");
+    assert_refused(open("eth1", None), "no interface `eth1`");
+    assert_refused(open("eth0", Some("v".into())), "no vsock device");
+}
+
+/// The sample is of an EL2 guest on PCI, with one drive.
+#[test]
+fn format_1_stays_readable() {
+    let sample = "../tests/samples/snapshot-format-1.state";
+    let sample = Path::new(env!("CARGO_MANIFEST_DIR")).join(sample);
+    let Contents {
+        mut config,
+        transport,
+        machine,
+        ..
+    } = state_file::read(&sample).unwrap();
+    assert!(config.nested.el2 && config.validate().is_ok());
+    assert!(machine.vcpus[0].registers.len() > 300 && machine.gic.its.is_some());
+
+    let disk = tempfile::NamedTempFile::new().unwrap();
+    config.drives[0].path_on_host = disk.path().into();
+    let backends = Backends::open(&config).unwrap();
+    let inventory = Inventory::new(true, transport, &backends).unwrap();
+    let ram = Ram::allocate(config.machine_config.mem_size_mib, HugePages::None).unwrap();
+    let (interrupts, mut events) = (Arc::new(Recorder::default()), EventLoop::new().unwrap());
+    let (bus, _) = assemble(inventory, backends, ram.into(), interrupts, &mut events).unwrap();
+    events.pause();
+    bus.restore(machine.devices).unwrap();
+    let mut status = [0];
+    bus.read(crate::layout::PCI_BARS.base + 0x14, &mut status);
+    assert_eq!(status, [0xf], "the drive's driver is running");
+}
