@@ -21,6 +21,7 @@ mod logger;
 mod machine;
 mod memory;
 mod metrics;
+mod random;
 mod resources;
 mod seccomp;
 mod sink;

@@ -89,7 +89,9 @@ impl State {
         if !record.target().starts_with(&self.module) {
             return;
         }
-        let admitted = record.level() != Level::Warn || self.admit_warning(now);
+        // The libraries behind the devices log a guest's mistakes as errors.
+        let is_ours = record.target().starts_with(env!("CARGO_CRATE_NAME"));
+        let admitted = (is_ours && record.level() != Level::Warn) || self.admit_warning(now);
         if !(admitted && self.sink.offer(&self.format(record))) {
             self.missed += 1;
         }
@@ -143,12 +145,14 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         let mut state = State::new("vm", LineSink::open(file.path()).unwrap());
         let start = state.period_start;
-        for (level, now, count) in [
-            (Level::Warn, start, 100),
-            (Level::Error, start, 1),
-            (Level::Warn, start + PERIOD, 1),
+        for (level, target, now, count) in [
+            (Level::Warn, module_path!(), start, 50),
+            (Level::Error, "virtio_queue::queue", start, 50),
+            (Level::Error, module_path!(), start, 1),
+            (Level::Warn, module_path!(), start + PERIOD, 1),
         ] {
-            (0..count).for_each(|_| state.write(&Record::builder().level(level).build(), now));
+            let record = Record::builder().level(level).target(target).build();
+            (0..count).for_each(|_| state.write(&record, now));
         }
         let lines = fs::read_to_string(file.path()).unwrap().lines().count();
         assert_eq!((lines, state.missed), (12, 90));

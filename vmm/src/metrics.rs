@@ -88,7 +88,11 @@ impl Metrics {
         };
         let mut totals = self.counts.clone();
         totals["logger"]["missed_log_count"] = logger::missed_lines().into();
-        totals["traps"] = json!(vm.counters().context("cannot read the trap counters")?);
+        match vm.counters() {
+            // KVM has had statistics only since Linux 5.14.
+            Err(error) if error.kind() == std::io::ErrorKind::Unsupported => {}
+            counters => totals["traps"] = json!(counters.context("cannot read the trap counters")?),
+        }
         for (device, counters) in vm.devices().counters() {
             for (name, count) in counters {
                 totals[&device][name] = count.into();

@@ -148,7 +148,11 @@ impl Opened {
 }
 
 pub fn bind_stats(config: &VmConfig) -> Result<Option<Listener>> {
-    let stats = config.nested.stats_uds_path.as_deref().map(Listener::bind);
+    let stats = config
+        .nested
+        .stats_uds_path
+        .as_deref()
+        .map(Listener::take_over);
     stats.transpose().context("nested.stats_uds_path")
 }
 

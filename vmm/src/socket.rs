@@ -1,6 +1,7 @@
 //! Listening Unix sockets.
 
 use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -33,6 +34,19 @@ impl Listener {
             path: path.to_owned(),
             keep_file: false,
         })
+    }
+
+    /// Binds, replacing the socket that a killed process has left behind.
+    pub fn take_over(path: &Path) -> Result<Self> {
+        let is_socket = path
+            .symlink_metadata()
+            .is_ok_and(|found| found.file_type().is_socket());
+        if is_socket
+            && dial(path).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+        {
+            fs::remove_file(path).with_context(|| format!("cannot replace {}", path.display()))?;
+        }
+        Self::bind(path)
     }
 
     pub fn path(&self) -> &Path {
@@ -72,4 +86,25 @@ pub fn dial(path: &Path) -> io::Result<UnixStream> {
     let socket = socket2::Socket::new(socket2::Domain::UNIX, kind, None)?;
     socket.connect(&socket2::SockAddr::unix(path)?)?;
     Ok(std::os::fd::OwnedFd::from(socket).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_dead_socket_is_taken_over() {
+        let directory = tempfile::tempdir().unwrap();
+        let [socket, file] = ["socket", "file"].map(|name| directory.path().join(name));
+        fs::write(&file, "kept").unwrap();
+        assert!(Listener::take_over(&file).is_err());
+
+        let live = UnixListener::bind(&socket).unwrap();
+        assert!(Listener::take_over(&socket).is_err());
+        // Closing would not do: a child that another test is spawning may share the socket.
+        socket2::SockRef::from(&live)
+            .shutdown(std::net::Shutdown::Both)
+            .unwrap();
+        Listener::take_over(&socket).unwrap();
+    }
 }

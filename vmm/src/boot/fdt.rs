@@ -36,7 +36,7 @@ impl Platform<'_> {
     /// Writes the tree to its place in RAM.
     pub fn install(&self) -> Result<()> {
         let mut seed = [0; 72];
-        getrandom::fill(&mut seed).context("cannot get random seeds for the guest")?;
+        crate::random::fill(&mut seed).context("cannot get random seeds for the guest")?;
         let tree = self.build(&seed)?;
         let place = self.images.fdt;
         ensure!(

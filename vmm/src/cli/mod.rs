@@ -67,6 +67,7 @@ fn run(arguments: &Arguments) -> Result<()> {
 }
 
 fn serve(arguments: &Arguments) -> Result<()> {
+    process::raise_open_file_limit();
     process::handle_fatal_errors().context("cannot handle signals")?;
     logger::install(&arguments.id)?;
     logger::configure(&arguments.logger())?;

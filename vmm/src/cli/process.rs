@@ -51,6 +51,21 @@ fn set_mode(mode: &libc::termios) -> io::Result<()> {
     }
 }
 
+/// The usual soft limit is about what a guest can use up with vsock streams alone.
+pub fn raise_open_file_limit() {
+    let mut limit = libc::rlimit {
+        rlim_cur: 0,
+        rlim_max: 0,
+    };
+    // SAFETY: both calls touch only `limit`. If either fails, the limit stays as it was.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &raw mut limit) == 0 {
+            limit.rlim_cur = limit.rlim_max;
+            libc::setrlimit(libc::RLIMIT_NOFILE, &raw const limit);
+        }
+    }
+}
+
 /// Safe to call from a signal handler.
 pub fn restore_terminal() {
     if let Some(mode) = ORIGINAL_MODE.get() {

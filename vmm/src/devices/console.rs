@@ -51,21 +51,25 @@ impl Output {
 
     /// Writes what the reader has room for.
     pub fn send(&mut self) {
-        self.send_within(0);
+        self.send_down_to(0, 0);
     }
 
     /// Writes everything, unless the reader is gone.
     pub fn drain(&mut self) {
-        self.send_within(if self.stalled { 0 } else { self.patience_ms });
-        self.stalled = !self.is_empty();
+        self.drain_down_to(0);
+    }
+
+    fn drain_down_to(&mut self, len: usize) {
+        self.send_down_to(len, if self.stalled { 0 } else { self.patience_ms });
+        self.stalled = self.backlog.len() > len;
     }
 
     /// The file is shared with other processes, so it cannot be made non-blocking. A writable pipe
     /// takes `PIPE_BUF` bytes without blocking.
-    fn send_within(&mut self, timeout_ms: i32) {
+    fn send_down_to(&mut self, len: usize, timeout_ms: i32) {
         use io::ErrorKind::{Interrupted, WouldBlock};
 
-        while !self.is_empty() && wait_writable(&self.file, timeout_ms) {
+        while self.backlog.len() > len && wait_writable(&self.file, timeout_ms) {
             let (front, _) = self.backlog.as_slices();
             match self.file.write(&front[..front.len().min(libc::PIPE_BUF)]) {
                 Ok(count @ 1..) => drop(self.backlog.drain(..count)),
@@ -80,7 +84,8 @@ impl Output {
 impl Write for Output {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.backlog.len() >= BACKLOG_LIMIT {
-            self.drain();
+            // No further than needed: the event loop may be waiting for this device.
+            self.drain_down_to(BACKLOG_LIMIT - 1);
         }
         if self.backlog.len() < BACKLOG_LIMIT {
             self.backlog.extend(bytes);

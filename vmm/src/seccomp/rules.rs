@@ -87,7 +87,13 @@ pub fn allowed(thread: Thread) -> Result<Rules, BackendError> {
         Thread::Disk => (&[], &[INTERRUPT_IOCTLS]),
         Thread::Vcpu => (
             &[OTHER_DEVICES],
-            &[&[KVM_RUN], INTERRUPT_IOCTLS, DEVICE_IOCTLS],
+            // A vCPU that fails reads its own PC, for the message.
+            &[
+                &[KVM_RUN],
+                INTERRUPT_IOCTLS,
+                DEVICE_IOCTLS,
+                &[KVM_GET_ONE_REG],
+            ],
         ),
         Thread::Main => (
             &[OTHER_DEVICES, EVENT_LOOP],

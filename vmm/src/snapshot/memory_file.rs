@@ -53,7 +53,7 @@ pub fn write(file: &File, ram: &[u8]) -> Result<Seal> {
         }
     }
     let mut id = [0; 16];
-    getrandom::fill(&mut id)?;
+    crate::random::fill(&mut id)?;
     file.write_all_at([MAGIC, id].as_flattened(), ram.len() as u64)?;
     Ok(Seal {
         id,

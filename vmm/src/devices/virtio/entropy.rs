@@ -30,14 +30,6 @@ impl Entropy {
     }
 }
 
-/// Returns the part of `space` that was filled. In a static program the `getrandom` crate opens
-/// `/dev/urandom` instead, which a confined VMM cannot do.
-fn fill_randomly(space: &mut [u8]) -> &[u8] {
-    // SAFETY: the call writes at most `space.len()` bytes, to `space`.
-    let filled = unsafe { libc::getrandom(space.as_mut_ptr().cast(), space.len(), 0) };
-    &space[..filled.try_into().unwrap_or(0)]
-}
-
 impl Device for Entropy {
     fn kind(&self) -> u32 {
         VIRTIO_ID_RNG
@@ -67,7 +59,8 @@ impl Device for Entropy {
                 ring.put_back();
                 break;
             }
-            let random = fill_randomly(&mut space[..len]);
+            // An empty answer is valid, and the driver asks again.
+            let random = crate::random::fill(&mut space[..len]).map_or(&[][..], |()| &space[..len]);
             chain.writable.write(random)?;
             ring.complete(chain.head, random.len())?;
             self.requests += 1;

@@ -27,6 +27,10 @@ pub use disk::Disk;
 use disk::{Completion, Request};
 use worker::{Job, Worker};
 
+/// A larger request would hold the device's lock for too long, even from memory.
+const MAX_INLINE_BYTES: usize = 4 << 20;
+const BYTES_PER_REQUESTS_WORK: usize = 64 << 10;
+
 #[derive(Default)]
 struct Tally {
     reads: u64,
@@ -132,7 +136,12 @@ impl Device for Block {
                 ring.put_back();
                 break;
             }
-            match self.disk.try_execute(request) {
+            ring.charge(request.transfer_len() / BYTES_PER_REQUESTS_WORK);
+            let outcome = match request.transfer_len() {
+                ..=MAX_INLINE_BYTES => self.disk.try_execute(request),
+                _ => Err(request),
+            };
+            match outcome {
                 Ok(done) => self.complete(done, ring)?,
                 Err(request) => {
                     self.in_flight += 1;
