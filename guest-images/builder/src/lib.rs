@@ -17,6 +17,6 @@ mod userland;
 
 pub use cache::Cache;
 pub use debian::{Packages, Suite, arm64_packages};
-pub use kernel::{KernelSpec, kernel};
+pub use kernel::{KernelSpec, kernel, selftests};
 pub use release::Release;
 pub use userland::{Userland, userland};

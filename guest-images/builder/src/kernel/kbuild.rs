@@ -93,14 +93,20 @@ fn configure(tree: &Tree, config: &Config) -> Result<()> {
 }
 
 fn make(tree: &Tree, target: &str) -> Result<Command> {
+    let mut make = cross_make(tree.command("make")?);
+    make.arg(target);
+    Ok(make)
+}
+
+/// Has `make` build for arm64, on every processor, whatever the user's environment holds.
+pub(super) fn cross_make(mut make: Command) -> Command {
     let jobs = thread::available_parallelism().map_or(1, usize::from);
     let inherited = INHERITED.map(|name| env::var_os(name).map(|value| (name, value)));
-    let mut make = tree.command("make")?;
     make.env_clear()
         .envs(inherited.into_iter().flatten())
         .envs(ENVIRONMENT)
-        .args([&format!("-j{jobs}"), target]);
-    Ok(make)
+        .arg(format!("-j{jobs}"));
+    make
 }
 
 /// The file whose making `record` describes: Kbuild writes `dir/.name.cmd` once `dir/name` is done.

@@ -4,6 +4,7 @@ mod config;
 mod kbuild;
 mod patch;
 mod pinned;
+mod selftests;
 mod source;
 mod tarball;
 #[cfg(test)]
@@ -16,6 +17,7 @@ use anyhow::{Context, Result};
 
 use self::config::Config;
 use self::patch::Patch;
+pub use self::selftests::selftests;
 use self::source::Source;
 use crate::cache::Cache;
 use crate::digest::Fields;

@@ -151,7 +151,7 @@ fn stamp(paths: impl IntoIterator<Item = PathBuf>) -> Result<String> {
 }
 
 /// The files under `root`, without version control and the products of the user's own builds.
-fn source_files(root: &Path) -> Result<Vec<PathBuf>> {
+pub(super) fn source_files(root: &Path) -> Result<Vec<PathBuf>> {
     let mut paths = files::list(root, |path| {
         let mut skipped = tarball::LEFT_OUT.iter().chain(&[".git", "include/config"]);
         !skipped.any(|name| path.as_os_str() == *name) && !path.ends_with("include/generated")

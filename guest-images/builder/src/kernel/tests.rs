@@ -334,3 +334,27 @@ fn the_upstream_tarball_must_hold_the_pinned_files() -> Result<()> {
     assert_eq!(fs::read_to_string(linux.join("a.c"))?, "a\n");
     Ok(())
 }
+
+#[test]
+fn an_export_is_the_unpatched_source_and_costs_no_rebuild() -> Result<()> {
+    let fixture = Fixture::new()?;
+    let source = fixture.tarball();
+    let edited = edit("a.c", "a", "A");
+    let created = "--- /dev/null\n+++ b/arch/new.h\n@@ -0,0 +1 @@\n+new\n";
+    fixture.build(&source, &[&edited, created])?;
+    fixture.work()?;
+    files::write(&fixture.in_tree("arch/tool")?, "")?;
+    files::write(&fixture.in_tree("arch/.tool.cmd")?, "")?;
+
+    let copy = fixture.dir.path().join("copy");
+    let tree = Source::local(&fixture.cache, &source)?.tree(&fixture.cache)?;
+    tree.export(&["a.c".into(), "arch".into()], &copy)?;
+    drop(tree);
+    assert_eq!(fs::read_to_string(copy.join("a.c"))?, "a\n");
+    assert!(copy.join("arch/arm64/boot/Makefile").exists());
+    assert!(!copy.join("arch/new.h").exists() && !copy.join("arch/tool").exists());
+
+    fixture.build(&source, &[&edited, created, &edit("b.c", "b", "B")])?;
+    assert_eq!(fixture.work()?, "b.c");
+    Ok(())
+}

@@ -12,6 +12,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use super::patch::Patch;
+use super::source::source_files;
 use crate::cache::{Cache, Lock};
 use crate::files::{self, Content};
 use crate::tool;
@@ -107,6 +108,28 @@ impl Tree {
         self.write_list(MIRRORED, &current)?;
         for path in paths {
             set_original(path, Content::read(&source.join(path))?)?;
+        }
+        Ok(())
+    }
+
+    /// Copies the files and directories `parts` of the unpatched source, and changes nothing here.
+    pub(super) fn export(&self, parts: &[PathBuf], destination: &Path) -> Result<()> {
+        let (linux, patched) = (self.linux(), self.read_list(PATCHED)?);
+        for part in parts {
+            let mut paths = BTreeSet::from([part.clone()]);
+            if linux.join(part).is_dir() {
+                let files = source_files(&linux.join(part))?;
+                paths = files.iter().map(|file| part.join(file)).collect();
+                paths.extend(patched.iter().filter(|p| p.starts_with(part)).cloned());
+            }
+            for path in paths {
+                let original = if patched.contains(&path) {
+                    self.dir.join(ORIGINALS).join(&path)
+                } else {
+                    linux.join(&path)
+                };
+                Content::read(&original)?.write(&destination.join(path))?;
+            }
         }
         Ok(())
     }
