@@ -11,5 +11,6 @@ mod machine;
 mod measure;
 mod report;
 mod run;
+mod selftests;
 mod snapshot;
 mod usage;

@@ -7,6 +7,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Guest, Switches};
 
+/// How the kernel's reports of its own bugs begin.
+pub const WARNING_MARKS: [&str; 5] = [
+    "WARNING: ",
+    "BUG: ",
+    "watchdog: BUG: ",
+    "Internal error: ",
+    "rcu: INFO: ",
+];
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FpCheck {
     pub phases: Vec<Phase>,

@@ -25,6 +25,7 @@ pub struct Machine<'a> {
     /// Makes a run repeat exactly. The price is a clock that leaps ahead whenever the machine is
     /// idle, and a date that is always the same.
     pub repeatable: bool,
+    pub clock_shift: u8,
 }
 
 /// The link to the agent must be a socket on standard input.
@@ -51,19 +52,13 @@ pub fn command(machine: &Machine) -> Command {
     console.push(machine.console);
 
     // Without instruction counting, L3 cannot keep up with its own timer ticks.
-    let (board, clock): (_, &[_]) = if machine.repeatable {
-        let clock = &[
-            "-icount",
-            "shift=0,sleep=off",
-            "-seed",
-            "1",
-            "-rtc",
-            "base=2026-01-01,clock=vm",
-        ];
-        (",dtb-randomness=off", clock)
+    let (board, sleep, fixed): (_, _, &[_]) = if machine.repeatable {
+        let fixed = &["-seed", "1", "-rtc", "base=2026-01-01,clock=vm"];
+        (",dtb-randomness=off", "off", fixed)
     } else {
-        ("", &["-icount", "shift=0,sleep=on"])
+        ("", "on", &[])
     };
+    let clock = format!("shift={},sleep={sleep}", machine.clock_shift);
 
     let mut command = Command::new(QEMU);
     command
@@ -81,7 +76,8 @@ pub fn command(machine: &Machine) -> Command {
         // With 52-bit addresses, KVM takes seconds to tear down a nested guest's page tables.
         .args(["-cpu", &format!("max,pauth-impdef=on,lpa2=off,{sve}")])
         .args(["-smp", &vcpus.to_string(), "-m", &memory_mib.to_string()])
-        .args(clock)
+        .args(["-icount", &clock])
+        .args(fixed)
         .arg("-serial")
         .arg(console)
         .args(["-chardev", "socket,id=link,fd=0"])

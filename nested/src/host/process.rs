@@ -54,6 +54,7 @@ impl HostProcess {
                     attachments: &launch.plan.attachments,
                     published: &launch.published,
                     repeatable: launch.repeatable,
+                    clock_shift: launch.clock_shift,
                 });
                 command.stdout(errors.try_clone()?);
                 command

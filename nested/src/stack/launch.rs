@@ -23,6 +23,8 @@ pub struct Needs {
     pub variant: Option<Variant>,
     /// Whether an emulated run must repeat exactly.
     pub repeatable: bool,
+    /// An emulated instruction takes 2 to this power of nanoseconds, so more makes waits cheaper.
+    pub clock_shift: u8,
     pub disks: Vec<Disk>,
     pub root: Option<Root>,
     /// If set, the stack has a network, with these ports.
@@ -39,6 +41,7 @@ pub struct Launch {
     pub agent: PathBuf,
     pub published: Vec<Publish>,
     pub repeatable: bool,
+    pub clock_shift: u8,
     pub timeout: Option<Duration>,
     /// The directory for console logs, if the user named one.
     pub logs: Option<PathBuf>,
@@ -144,6 +147,7 @@ impl Launcher {
                 published: needs.network.clone().unwrap_or_default(),
                 agent: userland.agent.clone(),
                 repeatable: needs.repeatable,
+                clock_shift: needs.clock_shift,
                 timeout: self
                     .description
                     .get(|settings| &settings.timeout)

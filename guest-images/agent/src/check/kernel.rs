@@ -6,20 +6,11 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use nestvm_protocol::check::Counts;
+use nestvm_protocol::check::{Counts, WARNING_MARKS};
 
 const EXERCISER: &str = "/sys/kernel/debug/kernel_neon_stress";
 const LOG: &str = "/dev/kmsg";
 const WARNING_COUNT: &str = "/sys/kernel/warn_count";
-
-/// How the kernel's reports of its own bugs begin.
-const WARNING_MARKS: [&str; 5] = [
-    "WARNING: ",
-    "BUG: ",
-    "watchdog: BUG: ",
-    "Internal error: ",
-    "rcu: INFO: ",
-];
 
 /// Overwrites the registers from task and softirq context, until it is dropped.
 pub struct Exerciser {

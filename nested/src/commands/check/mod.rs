@@ -3,6 +3,7 @@
 mod faults;
 mod outcome;
 mod scenario;
+mod selftests;
 mod text;
 mod watch;
 
@@ -25,6 +26,8 @@ pub enum Command {
     Fp(Box<Args>),
     /// Verify that `check fp` catches kernels that were broken on purpose. Exits 1 if it does not
     Faults(faults::Args),
+    /// Run the kernel's own selftests with and without the series. Exits 1 if the series does worse
+    Selftests(selftests::Args),
 }
 
 #[derive(clap::Args)]
@@ -47,6 +50,7 @@ pub fn execute(command: Command) -> Result<u8> {
     let passed = match command {
         Command::Fp(args) => check_fp(&args)?,
         Command::Faults(args) => faults::execute(&args)?,
+        Command::Selftests(args) => selftests::execute(&args)?,
     };
     Ok(if passed { 0 } else { CHECK_FAILED })
 }

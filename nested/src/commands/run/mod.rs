@@ -15,7 +15,8 @@ use nestvm_protocol::{Event, Request, Run, Sender};
 use crate::stack::{Launcher, Needs, Stack, StackArgs};
 use crate::stop;
 use crate::variant::Variant;
-use copy::{CopyIn, CopyOut};
+pub use copy::CopyIn;
+use copy::CopyOut;
 use streams::Output;
 use terminal::RawMode;
 
