@@ -6,6 +6,15 @@ use crate::harness::{Invocation, arm64_build, assert_mentions, emulated, image};
 
 /// KVM's IDs for CNTVCT_EL0 and CNTPCT_EL0.
 const COUNTERS: [u64; 2] = [0x6030_0000_0013_df1a, 0x6030_0000_0013_df01];
+/// KVM's IDs for CNTP_CTL_EL0, CNTV_CTL_EL0, CNTHP_CTL_EL2 and CNTHV_CTL_EL2.
+const TIMER_CONTROLS: [u64; 4] = [
+    0x6030_0000_0013_df11,
+    0x6030_0000_0013_df19,
+    0x6030_0000_0013_e711,
+    0x6030_0000_0013_e719,
+];
+/// ISTATUS is read-only. KVM drops it on a write, and derives it again once the vCPU runs.
+const TIMER_HAS_FIRED: u64 = 1 << 2;
 const ICH_HCR_EL2: u64 = 0xe658;
 
 fn at_l0(cpus: u8, script: &str) -> String {
@@ -40,7 +49,10 @@ fn a_hypervisor_caught_running_its_guest_goes_on_in_a_new_process() {
         [&saved, &restored].map(|each| each["vcpus"][0]["registers"].as_array().unwrap());
     assert_eq!(saved.len(), restored.len());
     for (before, after) in saved.iter().zip(restored) {
-        if !COUNTERS.iter().any(|id| before[0] == *id) {
+        if TIMER_CONTROLS.iter().any(|id| before[0] == *id) {
+            let settings = |register: &Value| register[1][0].as_u64().unwrap() & !TIMER_HAS_FIRED;
+            assert_eq!((&before[0], settings(before)), (&after[0], settings(after)));
+        } else if !COUNTERS.iter().any(|id| before[0] == *id) {
             assert_eq!(before, after);
         }
     }
