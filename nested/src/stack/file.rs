@@ -1,6 +1,6 @@
 //! Stack files.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::str::FromStr;
 
@@ -52,6 +52,7 @@ pub fn read(path: &Path) -> Result<Description> {
 }
 
 fn parse(text: &str, directory: &Path) -> Result<Description> {
+    let text = &without_nulls(text);
     // A later format has keys that we lack, and the version is the better explanation.
     let format = text
         .parse::<toml::Table>()?
@@ -97,6 +98,26 @@ fn parse(text: &str, directory: &Path) -> Result<Description> {
         file_levels,
         ..Default::default()
     })
+}
+
+/// TOML has no null, but people and templates write `key = null` for a key that they leave out.
+/// Such a line becomes a comment, so the others keep their numbers.
+fn without_nulls(text: &str) -> String {
+    let (_, errors) = toml::de::DeTable::parse_recoverable(text);
+    let spans = errors.iter().filter_map(toml::de::Error::span);
+    let nulls = spans.filter(|span| text.get(span.clone()) == Some("null"));
+    let nulls: BTreeSet<_> = nulls.map(|span| span.start).collect();
+
+    let (mut result, mut start) = (String::new(), 0);
+    for line in text.split_inclusive('\n') {
+        let value = line.split_once('=').map(|(_, value)| value.trim_start());
+        if value.is_some_and(|value| nulls.contains(&(start + line.len() - value.len()))) {
+            result.push('#');
+        }
+        result += line;
+        start += line.len();
+    }
+    result
 }
 
 fn with_nearest_name(error: toml::de::Error) -> anyhow::Error {
@@ -180,6 +201,16 @@ mod tests {
     }
 
     #[test]
+    fn null_leaves_a_key_out() {
+        let text = "\u{feff}kernel = null\r\ndepth = 1\nvcpus=null # later\n\
+                    boot_args = '''\na = null'''\n[level.1]\nmemory = null";
+        assert_eq!(
+            levels(text),
+            levels("depth = 1\nboot_args = 'a = null'\n[level.1]")
+        );
+    }
+
+    #[test]
     fn options_win_over_the_file() {
         let mut description = parse(SAMPLE, Path::new("")).unwrap();
         description.options.levels.memory = Some(Memory(128));
@@ -205,6 +236,7 @@ mod tests {
             ),
             ("[level.1]\n\nvcpu = 2", ["line 3", "did you mean `vcpus`?"]),
             ("memory = \"lots\"", ["line 1", "512M or 2G"]),
+            ("vcpus = null\nmemroy = 512", ["line 2", "`memory`?"]),
             ("depth = []", ["line 1", "empty"]),
             ("[level.99]", ["[level.99]", "0 to 8"]),
             ("format = 2\nnew_key = 1", ["format = 1", "upgrade"]),

@@ -62,6 +62,9 @@ pub(crate) fn parse<T: DeserializeOwned>(text: &str) -> Result<T, ConfigError> {
 
 fn explain(error: serde_json::Error) -> ConfigError {
     let message = error.to_string();
+    if !error.is_data() {
+        return ConfigError::Syntax(format!("this is not valid JSON: {message}"));
+    }
     ConfigError::Syntax(match nearest_valid_name(&message) {
         Some(valid) => format!("{message}; did you mean `{valid}`?"),
         None => message,
@@ -77,7 +80,7 @@ pub fn nearest_valid_name(serde_message: &str) -> Option<&str> {
 }
 
 fn nearest<'a>(typed: &str, names: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let likeness = |name| strsim::jaro_winkler(typed, name);
+    let likeness = |name: &str| strsim::jaro_winkler(&typed.to_lowercase(), &name.to_lowercase());
     names
         .into_iter()
         .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
@@ -131,6 +134,7 @@ mod tests {
             (r#""machine_config": {}"#, "machine-config"),
             (r#""Nestde": {}"#, "nested"),
             (r#""nested": {"sve": 256}"#, "sve_vl"),
+            (r#""nested": {"EL2": true}"#, "el2"),
         ] {
             let message = with(extra).unwrap_err().to_string();
             assert!(message.contains("line 2"), "{message}");
