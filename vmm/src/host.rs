@@ -5,6 +5,7 @@ use std::io;
 use anyhow::ensure;
 
 use crate::config::VmConfig;
+use crate::layout::Region;
 
 /// The features of this machine's KVM.
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -53,6 +54,18 @@ impl HostCapabilities {
         );
         Ok(())
     }
+
+    /// How wide a VM's addresses must be to reach all of its RAM.
+    pub(crate) fn address_bits_for(&self, ram: Region) -> anyhow::Result<u32> {
+        let needed = (ram.end() - 1).ilog2() + 1;
+        ensure!(
+            needed <= self.ipa_bits,
+            "this host's {}-bit guest addresses allow {} MiB of RAM; lower mem_size_mib",
+            self.ipa_bits,
+            ((1 << self.ipa_bits) - ram.base) >> 20
+        );
+        Ok(needed)
+    }
 }
 
 /// Why this machine's KVM cannot be used.
@@ -79,4 +92,22 @@ pub fn probe() -> Result<HostCapabilities, ProbeError> {
     return crate::kvm::host::probe();
     #[cfg(not(target_arch = "aarch64"))]
     Err(ProbeError::NotArm64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::layout::RAM_BASE;
+
+    #[test]
+    fn ram_ends_where_the_hosts_addresses_do() {
+        let host = HostCapabilities {
+            ipa_bits: 36,
+            ..Default::default()
+        };
+        let bits = |mib: u64| host.address_bits_for(Region::new(RAM_BASE, mib << 20));
+        assert_eq!((bits(2048).unwrap(), bits(63488).unwrap()), (32, 36));
+        let error = bits(63489).unwrap_err().to_string();
+        assert!(error.contains("allow 63488 MiB"), "{error}");
+    }
 }

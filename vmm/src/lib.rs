@@ -11,6 +11,8 @@ mod boot;
 pub mod cli;
 pub mod config;
 mod devices;
+#[doc(hidden)]
+pub mod disk_file;
 mod events;
 pub mod host;
 mod instance;

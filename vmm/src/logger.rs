@@ -1,7 +1,7 @@
 //! The log, in Firecracker's format.
 
-use std::fmt::Write;
-use std::os::fd::AsFd;
+use std::fmt::Write as _;
+use std::io::Write as _;
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 use std::{io, thread};
@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
 use crate::config::Logger;
+use crate::devices::console::standard_output;
 use crate::events::lock;
 use crate::sink::LineSink;
 
@@ -36,8 +37,7 @@ struct State {
 
 /// Starts logging to standard output, at the level `Info`.
 pub fn install(id: &str) -> Result<()> {
-    let stdout = io::stdout().as_fd().try_clone_to_owned()?;
-    let state = State::new(id, LineSink::new(stdout.into()));
+    let state = State::new(id, LineSink::new(standard_output()?));
     log::set_max_level(LevelFilter::Info);
     log::set_logger(LOG.get_or_init(|| SharedLog(Mutex::new(state)))).map_err(anyhow::Error::msg)
 }
@@ -59,6 +59,12 @@ pub fn configure(settings: &Logger) -> Result<()> {
         (state.sink, state.has_own_file) = (sink, true);
     }
     Ok(())
+}
+
+/// Warns whoever started the VMM, whatever the log's settings.
+pub fn advise(text: &str) {
+    // With the stream closed, there is nobody to tell.
+    let _ = writeln!(io::stderr(), "nestvm-vmm: warning: {text}");
 }
 
 pub fn has_own_file() -> bool {

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use crate::devices::bus::Bus;
 pub use crate::devices::control::Devices;
 use crate::devices::rtc::Rtc;
-use crate::devices::serial::Serial;
+use crate::devices::serial::{Serial, SerialPort};
 use crate::devices::virtio::balloon::Balloon;
 use crate::devices::virtio::block::Block;
 use crate::devices::virtio::entropy::Entropy;
@@ -79,7 +79,7 @@ pub fn assemble(
         let (input, output) = console::standard_streams()?;
         let serial =
             events.add(|watcher| Serial::new(input, output, interrupts.clone(), watcher))?;
-        bus.insert(layout::SERIAL, serial);
+        bus.insert(layout::SERIAL, Arc::new(SerialPort(serial)));
     }
 
     let mut slots = VirtioSlots {

@@ -13,9 +13,16 @@ use vm_memory::{
 
 use crate::config::HugePages;
 use crate::layout::{RAM_BASE, Region};
+use crate::logger;
 
 const HUGE_PAGE: usize = 2 << 20;
 const THP_SWITCH: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
+
+fn host_page() -> usize {
+    // SAFETY: this only reads a constant.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) };
+    page.try_into().expect("Linux has a page size")
+}
 
 /// One stretch of RAM at [`RAM_BASE`], aligned so that the host can map it with huge pages.
 pub struct Ram {
@@ -35,6 +42,11 @@ impl Ram {
             .with_context(|| format!("{mib} MiB is more than any host has; lower mem_size_mib"))?;
         let protection = libc::PROT_READ | libc::PROT_WRITE;
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        let alignment = match pages {
+            HugePages::Hugetlb2M => HUGE_PAGE,
+            // What one page of a page table maps: 2 MiB, or with larger pages 32 or 512 MiB.
+            _ => host_page() * host_page() / size_of::<u64>(),
+        };
         let mapping = if pages == HugePages::Hugetlb2M {
             // Reserving the pages now turns a later SIGBUS into this error.
             let flags = flags | libc::MAP_HUGETLB | libc::MAP_HUGE_2MB;
@@ -48,11 +60,11 @@ impl Ram {
             })?
         } else {
             let flags = flags | libc::MAP_NORESERVE;
-            MmapRegion::build(None, len + HUGE_PAGE, protection, flags)
+            MmapRegion::build(None, len + alignment, protection, flags)
                 .with_context(|| format!("cannot map {mib} MiB of RAM; lower mem_size_mib"))?
         };
 
-        let padding = mapping.as_ptr().align_offset(HUGE_PAGE);
+        let padding = mapping.as_ptr().align_offset(alignment);
         let start = mapping.as_ptr().wrapping_add(padding);
         // SAFETY: `len` bytes from `start` lie in `mapping`, which `Self` keeps as long as the view.
         let region = unsafe { MmapRegion::build_raw(start, len, protection, mapping.flags()) }?;
@@ -79,10 +91,10 @@ impl Ram {
             );
         }
         if fs::read_to_string(THP_SWITCH).is_ok_and(|modes| modes.contains("[never]")) {
-            eprintln!(
-                "nestvm-vmm: warning: transparent huge pages are off, so the guest will be slow; \
-                 write madvise to {THP_SWITCH}"
-            );
+            logger::advise(&format!(
+                "transparent huge pages are off, so the guest will be slow; write madvise to \
+                 {THP_SWITCH}"
+            ));
         }
         Ok(())
     }
@@ -91,9 +103,7 @@ impl Ram {
     pub fn discard(&self, address: u64, len: usize) -> Result<(), GuestMemoryError> {
         let range = self.view.get_slice(GuestAddress(address), len)?;
         let start = range.ptr_guard_mut().as_ptr();
-        // SAFETY: this only reads a constant.
-        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) }.unsigned_abs();
-        let page = usize::try_from(page).unwrap_or(HUGE_PAGE);
+        let page = host_page();
         let skipped = start.align_offset(page);
         let (start, len) = (start.wrapping_add(skipped), len.saturating_sub(skipped));
         if len >= page {

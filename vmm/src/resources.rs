@@ -8,9 +8,10 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use crate::boot::{self, BootFiles, Images};
-use crate::config::{Balloon, Entropy, VmConfig};
+use crate::config::{Balloon, Entropy, ImageType, VmConfig};
 use crate::devices::virtio::block::Disk;
 use crate::devices::virtio::net::Interface;
+use crate::logger;
 use crate::memory::Ram;
 use crate::socket::Listener;
 
@@ -36,8 +37,13 @@ pub struct Backends {
 }
 
 impl Backends {
-    pub fn open(config: &VmConfig) -> Result<Self> {
-        Opened::default().take_backends(config)
+    /// For a restored VM, whose guest may have written anything to its drives.
+    pub fn reopen(config: &VmConfig) -> Result<Self> {
+        let mut config = config.clone();
+        for drive in &mut config.drives {
+            drive.image_type = Some(ImageType::Raw);
+        }
+        Opened::default().take_backends(&config)
     }
 
     pub fn count(&self) -> usize {
@@ -138,8 +144,12 @@ impl Opened {
             .context("there is no kernel; set kernel_image_path in the boot source")?;
         let machine = &config.machine_config;
         let mut ram = Ram::allocate(machine.mem_size_mib, machine.huge_pages)?;
+        let images = boot::load(files, ram.bytes_mut())?;
+        if let Some(hint) = boot::el2_hint(&config.nested, &images, ram.bytes_mut()) {
+            logger::advise(&hint);
+        }
         Ok(Resources {
-            images: boot::load(files, ram.bytes_mut())?,
+            images,
             ram,
             backends: self.take_backends(config)?,
             stats: self.stats.take(),
@@ -157,7 +167,7 @@ pub fn bind_stats(config: &VmConfig) -> Result<Option<Listener>> {
 }
 
 /// Opens a regular file or a block device, and finds its size. Opening a FIFO could block for ever.
-pub fn open_sized(path: &Path, writable: bool) -> Result<(File, u64)> {
+pub fn open_sized(path: &Path) -> Result<(File, u64)> {
     use std::io::{Seek, SeekFrom};
     use std::os::unix::fs::FileTypeExt;
 
@@ -166,7 +176,7 @@ pub fn open_sized(path: &Path, writable: bool) -> Result<(File, u64)> {
         kind.is_file() || kind.is_block_device(),
         "not a regular file or a block device"
     );
-    let mut file = File::options().read(true).write(writable).open(path)?;
+    let mut file = File::open(path)?;
     let size = file.seek(SeekFrom::End(0))?;
     file.rewind()?;
     Ok((file, size))

@@ -149,7 +149,8 @@ pub struct SnapshotLoad {
     enable_diff_snapshots: Option<bool>,
     #[serde(default, deserialize_with = "null_as_default")]
     network_overrides: Vec<NetworkOverride>,
-    vsock_override: Option<VsockOverride>,
+    vsock_override: Option<SocketOverride>,
+    stats_override: Option<SocketOverride>,
     huge_pages: Option<RestoredPages>,
     clock_realtime: Option<bool>,
 }
@@ -174,7 +175,7 @@ struct NetworkOverride {
 }
 
 #[derive(Deserialize)]
-struct VsockOverride {
+struct SocketOverride {
     uds_path: PathBuf,
 }
 
@@ -211,6 +212,7 @@ impl SnapshotLoad {
         let overrides = Overrides {
             taps: taps.map(|tap| (tap.iface_id, tap.host_dev_name)).collect(),
             vsock_path: self.vsock_override.map(|vsock| vsock.uds_path),
+            stats_path: self.stats_override.map(|stats| stats.uds_path),
             huge_pages: match self.huge_pages {
                 None | Some(RestoredPages::Snapshot) => None,
                 Some(RestoredPages::None) => Some(HugePages::None),

@@ -33,7 +33,14 @@ pub fn load(mut file: impl Read + Seek, space: &mut [u8]) -> Result<Range<usize>
     } else if has(&magic, 0, &[0x28, 0xb5, 0x2f, 0xfd]) {
         let decoder =
             StreamingDecoder::new_with_max_window_size(BufReader::new(payload), 128 << 20);
-        load_image(decoder.context("its zstd data is damaged")?, space)
+        let mut stream = decoder.context("its zstd data is damaged")?;
+        let place = load_image(&mut stream, space)?;
+        let (decoder, sum) = (&stream.decoder, stream.decoder.get_checksum_from_data());
+        ensure!(
+            decoder.can_collect() > 0 || sum.is_none() || sum == decoder.get_calculated_checksum(),
+            "its zstd data is damaged: the checksum is wrong"
+        );
+        Ok(place)
     } else if is_zboot {
         let method = prefix
             .iter()
@@ -76,8 +83,20 @@ fn load_image(mut image: impl Read, space: &mut [u8]) -> Result<Range<usize>> {
     Ok(text_offset..end)
 }
 
+/// The major and minor number in a loaded kernel's banner.
+pub fn version(image: &[u8]) -> Option<(u32, u32)> {
+    const BANNER: &[u8] = b"Linux version ";
+    memchr::memmem::find_iter(image, BANNER).find_map(|at| {
+        let release = image[at + BANNER.len()..].iter().take(16).copied();
+        let release: Vec<u8> = release.collect();
+        let mut numbers = (release.split(|byte| !byte.is_ascii_digit()))
+            .map(|digits| str::from_utf8(digits).ok()?.parse().ok());
+        Some((numbers.next()??, numbers.next()??))
+    })
+}
+
 fn describe(prefix: &[u8]) -> &'static str {
-    const FORMATS: [(usize, &[u8], &str); 9] = [
+    const FORMATS: [(usize, &[u8], &str); 13] = [
         (0, b"\x7fELF", "an ELF file, such as vmlinux"),
         (0x202, b"HdrS", "an x86 bzImage"),
         (0x24, b"\x18\x28\x6f\x01", "a 32-bit Arm zImage"),
@@ -85,6 +104,10 @@ fn describe(prefix: &[u8]) -> &'static str {
         (0, b"\x27\x05\x19\x56", "a U-Boot uImage"),
         (0, b"\xfd7zXZ\0", "compressed with xz"),
         (0, b"BZh", "compressed with bzip2"),
+        (0, b"\x02\x21\x4c\x18", "compressed with lz4"),
+        (0, b"\x89LZO", "compressed with lzo"),
+        (0, b"\x5d\0\0", "compressed with lzma"),
+        (0, b"ANDROID!", "an Android boot image"),
         (0, b"07070", "a cpio archive, such as an initrd"),
         (0, b"MZ", "an EFI program, or a truncated kernel"),
     ];
@@ -148,63 +171,11 @@ fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<usize> {
 }
 
 #[cfg(test)]
-pub mod tests {
+mod tests {
     use std::io::Cursor;
 
-    use flate2::{Compression, read::GzEncoder};
-    use ruzstd::encoding::{CompressionLevel, compress_to_vec};
-
     use super::*;
-
-    /// An 8 KiB kernel whose header branches to its last word.
-    pub fn image(size_in_memory: u64) -> Vec<u8> {
-        let mut image: Vec<u8> = (0..4096_u16).flat_map(u16::to_le_bytes).collect();
-        image[..64].fill(0);
-        image[4..8].copy_from_slice(&0x1400_07fe_u32.to_le_bytes());
-        image[16..24].copy_from_slice(&size_in_memory.to_le_bytes());
-        image[56..60].copy_from_slice(b"ARM\x64");
-        image
-    }
-
-    fn with_efi_stub(mut image: Vec<u8>) -> Vec<u8> {
-        image[..8].copy_from_slice(b"MZ\0\0\0\0\0\0");
-        image[60] = 64;
-        image[64..128].fill(0);
-        image[64..72].copy_from_slice(b"PE\0\0\x64\xaa\x01\0");
-        image[104..112].copy_from_slice(&[0, 0x10, 0, 0, 0, 0x10, 0, 0]);
-        image
-    }
-
-    fn gzip(data: &[u8]) -> Vec<u8> {
-        let mut packed = Vec::new();
-        let mut encoder = GzEncoder::new(data, Compression::fast());
-        encoder.read_to_end(&mut packed).unwrap();
-        packed
-    }
-
-    fn zboot(method: &str, payload: &[u8]) -> Vec<u8> {
-        let len = u32::try_from(payload.len()).unwrap().to_le_bytes();
-        let mut file = [
-            b"MZ\0\0zimg\x40\0\0\0",
-            &len[..],
-            &[0; 8],
-            method.as_bytes(),
-        ]
-        .concat();
-        file.resize(64, 0);
-        [&file, payload, b"trailer"].concat()
-    }
-
-    fn packagings(image: &[u8]) -> [Vec<u8>; 4] {
-        let zstd = compress_to_vec(image, CompressionLevel::Fastest);
-        let gzip = gzip(image);
-        [
-            image.to_vec(),
-            zboot("gzip", &gzip),
-            zboot("zstd22", &zstd),
-            gzip,
-        ]
-    }
+    use crate::boot::samples::*;
 
     fn refusal(file: &[u8]) -> String {
         let error = load(Cursor::new(file), &mut vec![0; 1 << 20]).unwrap_err();
@@ -231,6 +202,15 @@ pub mod tests {
                     assert!(message.contains("truncated"), "{len}: {message}");
                 }
             }
+        }
+    }
+
+    #[test]
+    fn a_damaged_byte_in_a_compressed_kernel_is_noticed() {
+        for mut file in packagings(&image(0x8000)).into_iter().skip(1) {
+            let middle = file.len() / 2;
+            file[middle] ^= 0x10;
+            assert!(refusal(&file).contains("damaged"));
         }
     }
 

@@ -2,16 +2,19 @@
 
 pub mod cmdline;
 pub mod fdt;
-mod kernel;
+pub mod kernel;
+#[cfg(test)]
+pub mod samples;
 
 use std::fs::File;
 use std::io::Seek;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::config::BootSource;
+use crate::config::{BootSource, Nested};
 use crate::layout::{RAM_BASE, RAM_RESERVED, Region};
 use crate::resources::open_sized;
 
@@ -20,10 +23,17 @@ const FDT_SPACE: usize = 64 << 10;
 /// The largest page that a guest can use; the initrd must not share one.
 const LARGEST_PAGE: usize = 64 << 10;
 
+/// The boot protocol wants the kernel and the initrd within one window of this size.
+const INITRD_WINDOW: usize = 32 << 30;
+/// The first Linux that recognises an EL2 which always has VHE.
+const OLDEST_AT_VHE_ONLY_EL2: (u32, u32) = (6, 9);
+
 /// Where the boot images lie in guest RAM.
 #[derive(Debug)]
 pub struct Images {
     pub entry: u64,
+    /// From the start of RAM.
+    kernel: Range<usize>,
     pub initrd: Option<Region>,
     pub fdt: Region,
 }
@@ -45,7 +55,7 @@ impl BootFiles {
     pub fn open(source: &BootSource) -> Result<Self> {
         let open = |role, path: &Path| {
             let name = format!("{role} {}", path.display());
-            let (file, size) = open_sized(path, false).context(name.clone())?;
+            let (file, size) = open_sized(path).context(name.clone())?;
             anyhow::Ok(NamedFile { file, size, name })
         };
         let kernel = open("kernel", &source.kernel_image_path)?;
@@ -64,12 +74,34 @@ pub fn load(files: &BootFiles, ram: &mut [u8]) -> Result<Images> {
     let kernel = kernel::load(file, space).context(files.kernel.name.clone())?;
 
     let initrd = files.initrd.as_ref().map(|initrd| {
-        load_initrd(initrd, &mut ram[..fdt], RAM_RESERVED + kernel.end).context(initrd.name.clone())
+        load_initrd(
+            initrd,
+            &mut ram[..fdt.min(INITRD_WINDOW)],
+            RAM_RESERVED + kernel.end,
+        )
+        .context(initrd.name.clone())
     });
     Ok(Images {
         entry: RAM_BASE + (RAM_RESERVED + kernel.start) as u64,
+        kernel: RAM_RESERVED + kernel.start..RAM_RESERVED + kernel.end,
         initrd: initrd.transpose()?,
         fdt: Region::new(RAM_BASE + fdt as u64, FDT_SPACE as u64),
+    })
+}
+
+/// A kernel that is too old for its EL2 hangs before it has a console, so say so beforehand. This
+/// is no error, because a vendor's kernel may have the later code.
+pub fn el2_hint(nested: &Nested, images: &Images, ram: &[u8]) -> Option<String> {
+    if !nested.el2 || nested.e2h0 {
+        return None;
+    }
+    let version = kernel::version(&ram[images.kernel.clone()])?;
+    let ((major, minor), (needed_major, needed_minor)) = (version, OLDEST_AT_VHE_ONLY_EL2);
+    (version < OLDEST_AT_VHE_ONLY_EL2).then(|| {
+        format!(
+            "Linux {major}.{minor} is likely to hang at an EL2 that always has VHE; use \
+             {needed_major}.{needed_minor} or later, or an EL2 without VHE (e2h0)"
+        )
     })
 }
 
@@ -92,6 +124,8 @@ mod tests {
     use std::fs;
 
     use super::*;
+    use crate::config::HugePages;
+    use crate::memory::Ram;
 
     fn load_into(ram: &mut [u8], initrd: &[u8]) -> Result<Images> {
         let dir = tempfile::tempdir().unwrap();
@@ -100,7 +134,7 @@ mod tests {
             initrd_path: Some(dir.path().join("initrd")),
             boot_args: None,
         };
-        fs::write(&source.kernel_image_path, kernel::tests::image(1 << 20)).unwrap();
+        fs::write(&source.kernel_image_path, samples::image(1 << 20)).unwrap();
         fs::write(dir.path().join("initrd"), initrd).unwrap();
         load(&BootFiles::open(&source)?, ram)
     }
@@ -114,6 +148,42 @@ mod tests {
         assert!(images.entry + (1 << 20) <= initrd.base && initrd.end() <= images.fdt.base);
         assert_eq!(images.fdt.end(), RAM_BASE + (4 << 20));
         assert!(ram[usize::try_from(initrd.base - RAM_BASE).unwrap()..].starts_with(b"cpio"));
+    }
+
+    #[test]
+    fn a_large_initrd_arrives_as_it_is_and_within_the_kernels_reach() {
+        let mut ram = Ram::allocate(40 << 10, HugePages::None).unwrap();
+        let packed = [samples::gzip(b"070701"), vec![7; 80 << 20]].concat();
+        let initrd = load_into(ram.bytes_mut(), &packed).unwrap().initrd.unwrap();
+        assert!(initrd.end() <= RAM_BASE + (32 << 30));
+        let start = usize::try_from(initrd.base - RAM_BASE).unwrap();
+        assert!(ram.bytes_mut()[start..].starts_with(&packed));
+    }
+
+    #[test]
+    fn only_an_old_kernel_at_a_vhe_only_el2_gets_a_hint() {
+        for (release, el2, e2h0, expected) in [
+            ("6.1.0-28-arm64", true, false, true),
+            ("5.15-rc1", true, false, true),
+            ("6.18.15", true, false, false),
+            ("6.1.0", true, true, false),
+            ("6.1.0", false, false, false),
+        ] {
+            let mut ram = vec![0; 4 << 20];
+            let images = load_into(&mut ram, b"cpio").unwrap();
+            let banners = format!("Linux version %s\0Linux version {release} (a@b)");
+            ram[images.kernel.start + 4096..][..banners.len()].copy_from_slice(banners.as_bytes());
+            let nested = Nested {
+                el2,
+                e2h0,
+                ..Default::default()
+            };
+            assert_eq!(
+                el2_hint(&nested, &images, &ram).is_some(),
+                expected,
+                "{release}"
+            );
+        }
     }
 
     #[test]

@@ -109,13 +109,14 @@ fn serve(arguments: &Arguments) -> Result<()> {
 }
 
 fn read_config(path: &Path) -> Result<VmConfig> {
-    let mut text = String::new();
+    let mut bytes = Vec::new();
     let mut file = fs::File::open(path)?.take(MAX_CONFIG_LEN + 1);
-    file.read_to_string(&mut text)?;
+    file.read_to_end(&mut bytes)?;
     ensure!(
         file.limit() > 0,
         "a configuration can be at most 1 MiB long"
     );
+    let text = String::from_utf8(bytes).context("save it as UTF-8")?;
     Ok(VmConfig::from_json(&text)?)
 }
 

@@ -21,7 +21,15 @@ const EXIT_CODES: [(c_int, c_int); 7] = [
     (libc::SIGILL, 157),
 ];
 /// These kill the process as usual, once the terminal is restored.
-const RERAISED: [c_int; 3] = [libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
+const RERAISED: [c_int; 7] = [
+    libc::SIGABRT,
+    libc::SIGALRM,
+    libc::SIGINT,
+    libc::SIGQUIT,
+    libc::SIGTERM,
+    libc::SIGUSR1,
+    libc::SIGUSR2,
+];
 
 /// The mode in which the terminal was found. A signal handler can reach only a static.
 static ORIGINAL_MODE: OnceLock<libc::termios> = OnceLock::new();

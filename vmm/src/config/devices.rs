@@ -20,6 +20,9 @@ pub struct Drive {
     /// Whether the guest is denied writes.
     #[serde(default, deserialize_with = "null_as_default")]
     pub is_read_only: bool,
+    /// Without this, a file that starts like another format, such as qcow2, is refused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image_type: Option<ImageType>,
     /// The root partition, when it is not the whole drive.
     pub partuuid: Option<String>,
     /// Whether the guest can flush.
@@ -32,6 +35,14 @@ pub struct Drive {
     pub rate_limiter: Option<RateLimiter>,
     /// A vhost-user back end. Recognised only to be refused.
     pub socket: Option<PathBuf>,
+}
+
+/// The format of a drive's file. Firecracker has no such field.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ImageType {
+    /// The disk byte for byte, whatever the guest has written there.
+    Raw,
 }
 
 /// What a drive promises about written data.

@@ -14,7 +14,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use devices::{
-    Balloon, CacheType, Drive, Entropy, IoEngine, NetworkInterface, RateLimiter, TokenBucket, Vsock,
+    Balloon, CacheType, Drive, Entropy, ImageType, IoEngine, NetworkInterface, RateLimiter,
+    TokenBucket, Vsock,
 };
 pub use parse::nearest_valid_name;
 pub(crate) use parse::{null_as_default, parse};

@@ -4,90 +4,119 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use crate::events::wait_writable;
 
-/// How much output may wait for a slow reader before the guest has to.
+/// How much output may wait for a slow reader before the guest is slowed down.
 const BACKLOG_LIMIT: usize = 256 << 10;
 /// How long a reader may take nothing before it counts as gone.
-const PATIENCE_MS: i32 = 5000;
+const PATIENCE: Duration = Duration::from_secs(5);
+/// The longest wait for each byte beyond the limit, and so the longest that a pause is delayed.
+const WAIT_MS: i32 = 50;
 
 /// Standard input, if it is a terminal or a pipe, and standard output.
 pub fn standard_streams() -> io::Result<(Option<File>, Output)> {
     let input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     let is_stream = input.is_terminal() || input.metadata()?.file_type().is_fifo();
-    let output = io::stdout().as_fd().try_clone_to_owned()?;
-    Ok((is_stream.then_some(input), Output::new(output.into())))
+    Ok((is_stream.then_some(input), Output::new(standard_output()?)))
+}
+
+/// A terminal that polls as writable can still block a write, so it is opened again: the opening
+/// that we inherited is shared with other processes, and cannot be made non-blocking.
+pub fn standard_output() -> io::Result<File> {
+    let shared = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    // Opening /dev/ptmx again would create another terminal.
+    if !shared.is_terminal() || shared.metadata()?.rdev() == libc::makedev(5, 2) {
+        return Ok(shared);
+    }
+    let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+    let own = File::options()
+        .write(true)
+        .custom_flags(flags)
+        .open("/proc/self/fd/1");
+    // A jail has no /proc.
+    Ok(own.unwrap_or(shared))
 }
 
 /// Buffered output that loses nothing to a slow reader, and does not wait for an absent one.
 pub struct Output {
-    file: File,
+    file: Arc<File>,
     backlog: VecDeque<u8>,
-    patience_ms: i32,
-    /// The reader has used up our patience. Bytes that do not fit are dropped until it returns.
-    stalled: bool,
+    patience: Duration,
+    /// Since when a writer has been waiting, and the reader has taken nothing.
+    stuck_since: Option<Instant>,
+}
+
+/// A wait for the reader, to be made without holding any lock.
+pub struct Wait(Arc<File>);
+
+impl Wait {
+    pub fn for_room(self) {
+        wait_writable(&self.0, WAIT_MS);
+    }
 }
 
 impl Output {
-    pub fn new(file: File) -> Self {
+    pub fn new(file: impl Into<Arc<File>>) -> Self {
         Self {
-            file,
+            file: file.into(),
             backlog: VecDeque::new(),
-            patience_ms: PATIENCE_MS,
-            stalled: false,
+            patience: PATIENCE,
+            stuck_since: None,
         }
     }
 
     /// Another way to the same file, without this one's backlog.
-    pub fn try_clone(&self) -> io::Result<Self> {
-        self.file.try_clone().map(Self::new)
+    pub fn afresh(&self) -> Self {
+        Self::new(self.file.clone())
     }
 
     pub fn is_empty(&self) -> bool {
         self.backlog.is_empty()
     }
 
-    /// Writes what the reader has room for.
+    /// Writes what the reader has room for. A writable pipe takes `PIPE_BUF` bytes without blocking.
     pub fn send(&mut self) {
-        self.send_down_to(0, 0);
-    }
-
-    /// Writes everything, unless the reader is gone.
-    pub fn drain(&mut self) {
-        self.drain_down_to(0);
-    }
-
-    fn drain_down_to(&mut self, len: usize) {
-        self.send_down_to(len, if self.stalled { 0 } else { self.patience_ms });
-        self.stalled = self.backlog.len() > len;
-    }
-
-    /// The file is shared with other processes, so it cannot be made non-blocking. A writable pipe
-    /// takes `PIPE_BUF` bytes without blocking.
-    fn send_down_to(&mut self, len: usize, timeout_ms: i32) {
         use io::ErrorKind::{Interrupted, WouldBlock};
-
-        while self.backlog.len() > len && wait_writable(&self.file, timeout_ms) {
+        while !self.backlog.is_empty() && wait_writable(&self.file, 0) {
             let (front, _) = self.backlog.as_slices();
             match self.file.write(&front[..front.len().min(libc::PIPE_BUF)]) {
                 Ok(count @ 1..) => drop(self.backlog.drain(..count)),
                 Err(error) if matches!(error.kind(), Interrupted | WouldBlock) => return,
                 _ => self.backlog.clear(),
             }
-            self.stalled = false;
+            self.stuck_since = None;
         }
+    }
+
+    /// What a writer should do before it writes again, if it is ahead of a reader that is not gone.
+    pub fn back_pressure(&mut self) -> Option<Wait> {
+        self.wait_if_over(BACKLOG_LIMIT)
+    }
+
+    /// Writes everything, unless the reader is gone.
+    pub fn drain(&mut self) {
+        while let Some(wait) = self.wait_if_over(0) {
+            wait.for_room();
+        }
+    }
+
+    fn wait_if_over(&mut self, len: usize) -> Option<Wait> {
+        if self.backlog.len() > len {
+            self.send();
+        }
+        let is_worth_it = self.backlog.len() > len
+            && self.stuck_since.get_or_insert_with(Instant::now).elapsed() < self.patience;
+        is_worth_it.then(|| Wait(self.file.clone()))
     }
 }
 
 impl Write for Output {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.backlog.len() >= BACKLOG_LIMIT {
-            // No further than needed: the event loop may be waiting for this device.
-            self.drain_down_to(BACKLOG_LIMIT - 1);
-        }
-        if self.backlog.len() < BACKLOG_LIMIT {
+        if self.backlog.len() < 2 * BACKLOG_LIMIT {
             self.backlog.extend(bytes);
         }
         Ok(bytes.len())
@@ -109,19 +138,23 @@ mod tests {
 
     fn piped() -> (PipeReader, Output) {
         let (reader, writer) = io::pipe().unwrap();
-        (reader, Output::new(OwnedFd::from(writer).into()))
+        (reader, Output::new(File::from(OwnedFd::from(writer))))
     }
 
     fn print(output: &mut Output, text: &[u8]) {
-        text.chunks(64)
-            .for_each(|part| output.write_all(part).unwrap());
+        for part in text.chunks(64) {
+            output.write_all(part).unwrap();
+            if let Some(wait) = output.back_pressure() {
+                wait.for_room();
+            }
+        }
         output.drain();
     }
 
     #[test]
     fn a_live_reader_gets_every_byte() {
         let (mut reader, mut output) = piped();
-        output.patience_ms = -1;
+        output.patience = Duration::MAX;
         let text: Vec<u8> = (0..300_000_u32).flat_map(u32::to_le_bytes).collect();
         let mut received = Vec::new();
         thread::scope(|scope| {
@@ -135,12 +168,11 @@ mod tests {
     #[test]
     fn an_idle_or_closed_reader_costs_bounded_memory() {
         let (reader, mut output) = piped();
-        output.patience_ms = 1;
+        output.patience = Duration::from_millis(1);
         print(&mut output, &vec![b'x'; 8 * BACKLOG_LIMIT]);
-        assert_eq!(output.backlog.len(), BACKLOG_LIMIT);
+        assert_eq!(output.backlog.len(), 2 * BACKLOG_LIMIT);
         drop(reader);
-        output.patience_ms = -1;
-        output.stalled = false;
+        output.patience = Duration::MAX;
         output.drain();
         assert!(output.is_empty());
     }

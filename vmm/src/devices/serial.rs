@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::fs::File;
 use std::io::{self, Read};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -13,9 +13,9 @@ use vm_superio::serial::{NoEvents, SerialState};
 use vmm_sys_util::timerfd::TimerFd;
 
 use super::InterruptController;
-use super::bus::Registers;
+use super::bus::{Registers, SharedRegisters};
 use super::console::Output;
-use crate::events::{EventSet, Handler, Watcher};
+use crate::events::{EventSet, Handler, Watcher, lock};
 use crate::layout::SERIAL_SPI;
 
 const DATA_REGISTER: u8 = 0;
@@ -157,9 +157,37 @@ impl Registers for Serial {
     fn restore(&mut self, state: Value) -> anyhow::Result<()> {
         let state = Fields::deserialize(state)?;
         let line = self.uart.interrupt_evt().clone();
-        let output = self.uart.writer().try_clone()?;
+        let output = self.uart.writer().afresh();
         self.uart = vm_superio::Serial::from_state(&state, line, NoEvents, output)?;
         Ok(())
+    }
+}
+
+/// The port as vCPUs reach it. One that is ahead of the reader waits with the port unlocked, so
+/// that the event loop, and with it the API, goes on.
+pub struct SerialPort(pub Arc<Mutex<Serial>>);
+
+impl SharedRegisters for SerialPort {
+    fn read(&self, offset: usize, data: &mut [u8]) {
+        self.0.read(offset, data);
+    }
+
+    fn write(&self, offset: usize, data: &[u8]) {
+        let mut serial = lock(&self.0);
+        serial.write(offset, data);
+        let wait = serial.uart.writer_mut().back_pressure();
+        drop(serial);
+        if let Some(wait) = wait {
+            wait.for_room();
+        }
+    }
+
+    fn save(&self) -> Value {
+        self.0.save()
+    }
+
+    fn restore(&self, state: Value) -> anyhow::Result<()> {
+        self.0.restore(state)
     }
 }
 
@@ -195,7 +223,6 @@ mod tests {
     use std::os::fd::OwnedFd;
 
     use super::*;
-    use crate::devices::bus::SharedRegisters;
     use crate::devices::testing::Recorder;
     use crate::events::EventLoop;
 
@@ -224,6 +251,30 @@ mod tests {
         print("d");
         events.finish();
         assert_eq!(printed(), "a\nbccd");
+    }
+
+    #[test]
+    fn a_guest_that_is_far_ahead_of_the_reader_loses_nothing() {
+        let (mut reader, writer) = io::pipe().unwrap();
+        let output = Output::new(File::from(OwnedFd::from(writer)));
+        let mut events = EventLoop::new().unwrap();
+        let create = |watcher| Serial::new(None, output, Arc::new(Recorder::default()), watcher);
+        let port = SerialPort(events.add(create).unwrap());
+        let text: Vec<u8> = (0..200_000_u32).flat_map(u32::to_le_bytes).collect();
+        let mut received = vec![0; text.len()];
+        std::thread::scope(|scope| {
+            let serial = port.0.clone();
+            scope.spawn(|| {
+                text.iter().for_each(|byte| port.write(0, &[*byte]));
+                events.finish();
+            });
+            // The port can be locked while its vCPU is held up.
+            while lock(&serial).uart.writer_mut().back_pressure().is_none() {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            reader.read_exact(&mut received).unwrap();
+        });
+        assert!(received == text);
     }
 
     #[test]

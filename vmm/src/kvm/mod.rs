@@ -10,7 +10,7 @@ mod vcpu_state;
 
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use kvm_bindings::{KVM_MEM_READONLY, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
 
@@ -34,13 +34,7 @@ impl Vm {
         offered.require(config)?;
 
         let region = ram.region();
-        let needed = (region.end() - 1).ilog2() + 1;
-        ensure!(
-            needed <= offered.ipa_bits,
-            "this host's {}-bit guest addresses allow {} MiB of RAM; lower mem_size_mib",
-            offered.ipa_bits,
-            ((1 << offered.ipa_bits) - region.base) >> 20
-        );
+        let needed = offered.address_bits_for(region)?;
         let fd = host::create_vm(&kvm, needed).context("KVM cannot create a VM")?;
         let slot = kvm_userspace_memory_region {
             slot: 0,

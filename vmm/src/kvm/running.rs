@@ -125,8 +125,9 @@ impl RunningVm {
     /// The result is paused. A failure leaves `events` as it was.
     pub fn restore(snapshot: Snapshot, events: &mut EventLoop) -> Result<Self> {
         let (config, state) = (&snapshot.config, snapshot.machine);
-        let backends = Backends::open(config)?;
-        let stats = resources::bind_stats(config)?;
+        let backends = Backends::reopen(config)?;
+        let stats = resources::bind_stats(config)
+            .context("cannot serve the trap counters; stats_override chooses another socket")?;
         let serial = cmdline::wants_console(config);
         let inventory = Inventory::new(serial, snapshot.transport, &backends)?;
         let hardware = Hardware::create(config, snapshot.ram, inventory)?;

@@ -165,6 +165,7 @@ impl Vcpu {
                 Ok(exit) => break format!("unexpected exit {exit:?}"),
                 Err(error) => match error.errno() {
                     libc::EINTR => return Ok(Stop::Interrupted),
+                    libc::ENOEXEC => break "the guest jumped to an address outside RAM".into(),
                     libc::ENOSYS => {
                         break "the guest accessed an address outside RAM with an instruction \
                                that KVM cannot emulate"

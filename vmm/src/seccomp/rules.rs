@@ -52,6 +52,7 @@ const FILES_BY_NUMBER: &[i64] = &[];
 // An ioctl is known by its type and number, which are the low 16 bits of its request.
 const TCGETS: u64 = 0x5401;
 const TCSETS: u64 = 0x5402;
+const BLKROGET: u64 = 0x125e;
 const FIONBIO: u64 = 0x5421;
 const TCGETS2: u64 = 0x542a;
 const TCSETS2: u64 = 0x542b;
@@ -101,7 +102,12 @@ pub fn allowed(thread: Thread) -> Result<Rules, BackendError> {
         ),
         Thread::MainWithApi => (
             &[OTHER_DEVICES, EVENT_LOOP, FILES],
-            &[INTERRUPT_IOCTLS, DEVICE_IOCTLS, SNAPSHOT_IOCTLS],
+            &[
+                INTERRUPT_IOCTLS,
+                DEVICE_IOCTLS,
+                SNAPSHOT_IOCTLS,
+                &[BLKROGET],
+            ],
         ),
     };
     let mut rules = Rules::new();
@@ -127,6 +133,11 @@ pub fn allowed(thread: Thread) -> Result<Rules, BackendError> {
     allow_if(Sysno::tgkill, 0, all, std::process::id().into())?;
     for command in [libc::F_GETFD, libc::F_DUPFD_CLOEXEC] {
         allow_if(Sysno::fcntl, 1, all, bits(command))?;
+    }
+    if thread == Thread::MainWithApi {
+        for command in [libc::F_OFD_GETLK, libc::F_OFD_SETLK] {
+            allow_if(Sysno::fcntl, 1, all, bits(command))?;
+        }
     }
     if thread != Thread::Disk {
         allow_if(Sysno::socket, 0, all, bits(libc::AF_UNIX))?;

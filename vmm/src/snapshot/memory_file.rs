@@ -70,7 +70,7 @@ pub struct MemoryFile {
 
 impl MemoryFile {
     pub fn open(path: &Path, mib: u64, seal: Seal) -> Result<Self> {
-        let (file, size) = open_sized(path, false)?;
+        let (file, size) = open_sized(path)?;
         let ram_len = size.saturating_sub(TRAILER_LEN);
         let mut trailer = [[0; 16]; 2];
         if size >= TRAILER_LEN {

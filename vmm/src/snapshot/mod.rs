@@ -36,6 +36,7 @@ pub struct Overrides {
     /// `host_dev_name` by `iface_id`.
     pub taps: Vec<(String, String)>,
     pub vsock_path: Option<PathBuf>,
+    pub stats_path: Option<PathBuf>,
     pub huge_pages: Option<HugePages>,
 }
 
@@ -56,6 +57,9 @@ impl Overrides {
             let vsock = config.vsock.as_mut();
             let vsock = vsock.context("the snapshot has no vsock device; remove vsock_override")?;
             vsock.uds_path.clone_from(path);
+        }
+        if let Some(path) = &self.stats_path {
+            config.nested.stats_uds_path = Some(path.clone());
         }
         if let Some(pages) = self.huge_pages {
             config.machine_config.huge_pages = pages;

@@ -37,7 +37,7 @@ pub fn frame(format: u32, body: &[u8]) -> Vec<u8> {
 
 /// The format and the body of an intact file.
 fn unframe(path: &Path) -> Result<(u32, Vec<u8>)> {
-    let (file, size) = open_sized(path, false)?;
+    let (file, size) = open_sized(path)?;
     let mut bytes = Vec::new();
     (&file).take(HEADER_LEN as u64).read_to_end(&mut bytes)?;
     if !MAGIC.starts_with(&bytes[..bytes.len().min(MAGIC.len())]) {

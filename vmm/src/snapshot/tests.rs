@@ -219,12 +219,14 @@ fn overrides_apply_to_what_exists() {
         let overrides = Overrides {
             taps: vec![(id.into(), "new".into())],
             vsock_path,
+            stats_path: Some("clone".into()),
             huge_pages: None,
         };
         Snapshot::open(&files.state, &files.memory, &overrides)
     };
     let config = open("eth0", None).unwrap().config;
     assert_eq!(config.network_interfaces[0].host_dev_name, "new");
+    assert_eq!(config.nested.stats_uds_path, Some("clone".into()));
     assert_refused(open("eth1", None), "no interface `eth1`");
     assert_refused(open("eth0", Some("v".into())), "no vsock device");
 }
@@ -244,8 +246,10 @@ fn format_1_stays_readable() {
     assert!(machine.vcpus[0].registers.len() > 300 && machine.gic.its.is_some());
 
     let disk = tempfile::NamedTempFile::new().unwrap();
+    // Whatever the guest has written to its disk.
+    fs::write(&disk, b"QFI\xfb").unwrap();
     config.drives[0].path_on_host = disk.path().into();
-    let backends = Backends::open(&config).unwrap();
+    let backends = Backends::reopen(&config).unwrap();
     let inventory = Inventory::new(true, transport, &backends).unwrap();
     let ram = Ram::allocate(config.machine_config.mem_size_mib, HugePages::None).unwrap();
     let (interrupts, mut events) = (Arc::new(Recorder::default()), EventLoop::new().unwrap());

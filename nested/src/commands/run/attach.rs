@@ -1,33 +1,31 @@
 //! `--rootfs`, `--disk`, `--net` and `--publish`.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
-use std::io::{Seek, SeekFrom};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use nestvm_protocol::{Disk, MAX_DISKS, Root};
+use nestvm_vmm::disk_file::{DiskFile, Unusable};
 
 use crate::host::Publish;
 use crate::stack::Needs;
 
 const SECTOR_BYTES: u64 = 512;
-const QCOW2_MAGIC: [u8; 4] = *b"QFI\xfb";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Disks and network")]
 #[group(skip)]
 pub struct Args {
     /// Use this raw image as the deepest level's root, and run the command in it
-    #[arg(long, value_name = "IMAGE[,ro]")]
+    #[arg(long, value_name = "IMAGE[,ro][,raw]")]
     rootfs: Option<OsString>,
     /// Also start the root disk's /sbin/init, as process 1
     #[arg(long, requires = "rootfs")]
     init: bool,
     /// Attach a raw image or a block device to the deepest level; may be repeated
-    #[arg(long, value_name = "IMAGE[,ro]")]
+    #[arg(long, value_name = "IMAGE[,ro][,raw]")]
     disk: Vec<OsString>,
     /// Connect the deepest level to the host's network
     #[arg(long)]
@@ -81,35 +79,28 @@ fn same_file(a: &Path, b: &Path) -> bool {
 }
 
 fn disk(argument: &OsStr) -> Result<Disk> {
-    let without_suffix = argument
-        .as_bytes()
-        .strip_suffix(b",ro")
-        .map(OsStr::from_bytes);
-    let (path, read_only) = (
-        Path::new(without_suffix.unwrap_or(argument)),
-        without_suffix.is_some(),
-    );
-    let check = || {
-        let kind = path.metadata()?.file_type();
-        ensure!(
-            kind.is_file() || kind.is_block_device(),
-            "it is not a file or a block device"
-        );
-        let mut file = File::open(path)?;
-        if !read_only {
-            File::options()
-                .write(true)
-                .open(path)
-                .context("it is read-only; add `,ro` to its name")?;
+    let (mut name, mut read_only, mut known_raw) = (argument.as_bytes(), false, false);
+    loop {
+        if let Some(rest) = name.strip_suffix(b",ro").filter(|_| !read_only) {
+            (name, read_only) = (rest, true);
+        } else if let Some(rest) = name.strip_suffix(b",raw").filter(|_| !known_raw) {
+            (name, known_raw) = (rest, true);
+        } else {
+            break;
         }
-        let bytes = file.seek(SeekFrom::End(0))?;
+    }
+    let path = Path::new(OsStr::from_bytes(name));
+    let with_cure = |error| match error {
+        Unusable::ReadOnly => anyhow!("{error}; allow that, or add `,ro` to its name"),
+        Unusable::NotRaw(_) => anyhow!("{error}, or add `,raw` to its name if a guest wrote it so"),
+        _ => error.into(),
+    };
+    let check = || {
+        // L0's VMM, or the emulator, takes the lock for good.
+        let bytes = DiskFile::open(path, read_only, known_raw)
+            .map_err(with_cure)?
+            .size;
         ensure!(bytes > 0, "it is empty; give it a size with truncate -s");
-        let mut magic = [0; 4];
-        file.read_at(&mut magic, 0)?;
-        ensure!(
-            magic != QCOW2_MAGIC,
-            "it is qcow2; convert it with qemu-img convert -O raw"
-        );
         ensure!(
             bytes.is_multiple_of(SECTOR_BYTES),
             "it is not a whole number of sectors; unpack it if it is compressed, or pad it with \

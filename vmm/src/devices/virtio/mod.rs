@@ -262,6 +262,10 @@ impl Virtio {
         if features & !self.offered_features() != 0 || features & 1 << VIRTIO_F_VERSION_1 == 0 {
             added &= !FEATURES_OK;
         }
+        // Or the device would start with features that were never checked, and can still change.
+        if (self.driver.status | added) & FEATURES_OK == 0 {
+            added &= !DRIVER_OK;
+        }
         self.driver.status |= added;
         if added & DRIVER_OK == 0 {
             return Signals::default();
@@ -301,6 +305,10 @@ impl Virtio {
 
     fn pause(&mut self) -> Signals {
         let signals = self.turn(|device, rings| device.quiesce(rings));
+        if self.driver.status & (NEEDS_RESET | FAILED) != 0 {
+            // It gets no turns, but what it took before it stopped could still write to RAM.
+            let _ = self.device.quiesce(&mut self.rings);
+        }
         self.paused = true;
         signals
     }

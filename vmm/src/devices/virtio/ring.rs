@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
+use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
 use virtio_queue::{Queue, QueueOwnedT, QueueT};
 use vm_memory::{Bytes, GuestAddress};
 
@@ -15,6 +16,7 @@ pub const RING_SIZE: u16 = 256;
 const TURN_BUDGET: u16 = 2 * RING_SIZE;
 
 // Offsets in both the available and the used ring.
+const FLAGS: u64 = 0;
 const INDEX: u64 = 2;
 const ENTRIES: u64 = 4;
 
@@ -150,15 +152,22 @@ impl Ring {
 
     /// Whether the driver wants an interrupt for what this turn completed.
     pub(super) fn wants_interrupt(&self) -> bool {
-        if self.used_this_turn == 0 || !self.queue.event_idx_enabled() {
-            return self.used_this_turn > 0;
+        if self.used_this_turn == 0 {
+            return false;
         }
         // The driver must see the used index before its wish is read.
         fence(Ordering::SeqCst);
-        let past_entries = ENTRIES + 2 * u64::from(self.queue.size());
-        let address = GuestAddress(self.queue.avail_ring().saturating_add(past_entries));
-        let wanted = self.ram.view().load(address, Ordering::Relaxed);
+        let field = |offset| {
+            let address = GuestAddress(self.queue.avail_ring().saturating_add(offset));
+            let value = self.ram.view().load(address, Ordering::Relaxed);
+            value.map(u16::from_le)
+        };
+        if !self.queue.event_idx_enabled() {
+            return field(FLAGS)
+                .is_ok_and(|flags| u32::from(flags) & VRING_AVAIL_F_NO_INTERRUPT == 0);
+        }
+        let wanted = field(ENTRIES + 2 * u64::from(self.queue.size()));
         let newest = self.queue.next_used().wrapping_sub(1);
-        wanted.is_ok_and(|wanted| newest.wrapping_sub(u16::from_le(wanted)) < self.used_this_turn)
+        wanted.is_ok_and(|wanted| newest.wrapping_sub(wanted) < self.used_this_turn)
     }
 }

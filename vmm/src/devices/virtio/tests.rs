@@ -46,11 +46,23 @@ fn without_event_indexes_each_batch_gets_one_interrupt() {
 }
 
 #[test]
+fn without_event_indexes_a_flag_suppresses_interrupts() {
+    for mut guest in TRANSPORTS.map(guest) {
+        guest.restart(1 << 32);
+        for (flags, interrupts) in [(1, 0), (0, 1)] {
+            guest.put(Guest::available_index_address(0) - 2, &[flags]);
+            assert!(request(&mut guest));
+            assert_eq!(guest.take_interrupt_count(), interrupts);
+        }
+    }
+}
+
+#[test]
 fn legacy_drivers_and_unknown_features_are_refused() {
     for mut guest in TRANSPORTS.map(guest) {
         for features in [0, VERSION_1_AND_EVENT_IDX | 1 << 34] {
             guest.restart(features);
-            assert_eq!(guest.get(STATUS) & 8, 0);
+            assert_eq!(guest.get(STATUS), 3);
             assert!(!request(&mut guest));
         }
     }

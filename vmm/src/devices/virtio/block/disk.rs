@@ -1,13 +1,12 @@
 //! A drive's host file, and the requests that run against it.
 
-use std::fs::{File, TryLockError};
+use std::fs::File;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow};
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_ID_BYTES, VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP,
     VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
@@ -17,9 +16,11 @@ use crate::config::{CacheType, Drive};
 use crate::devices::virtio::buffers::{Buffers, Position};
 use crate::devices::virtio::ring::{Chain, Malformed};
 use crate::devices::{copy_from, from_le, halves};
-use crate::resources::open_sized;
+use crate::disk_file::{DiskFile, Unusable};
 
 const SECTOR: u64 = 512;
+/// What the driver is told keeps its requests below this. A pause has to wait for them.
+pub const MAX_REQUEST_BYTES: usize = 64 << 20;
 const RAMFS_MAGIC: libc::__fsword_t = 0x8584_58f6;
 
 pub struct Request {
@@ -28,10 +29,12 @@ pub struct Request {
     sector: u64,
     data: Buffers,
     status: Buffers,
+    /// A write must be on storage when it completes.
+    write_through: bool,
 }
 
 impl Request {
-    pub(super) fn parse(mut chain: Chain) -> Result<Self, Malformed> {
+    pub(super) fn parse(mut chain: Chain, write_through: bool) -> Result<Self, Malformed> {
         let mut header = [0; 16];
         chain.readable.read(&mut header)?;
         let kind = halves(from_le(&header)).0;
@@ -51,6 +54,7 @@ impl Request {
                 writable
             },
             status: chain.writable,
+            write_through: write_through && kind == VIRTIO_BLK_T_OUT,
         })
     }
 
@@ -63,14 +67,20 @@ impl Request {
     }
 
     fn complete(mut self, status: u32) -> Completion {
-        let wrote_data = status == VIRTIO_BLK_S_OK && self.kind != VIRTIO_BLK_T_OUT;
+        let succeeded = status == VIRTIO_BLK_S_OK;
+        let data_written = match self.kind {
+            VIRTIO_BLK_T_IN if succeeded => self.data.len(),
+            VIRTIO_BLK_T_GET_ID if succeeded => VIRTIO_BLK_ID_BYTES as usize,
+            _ => 0,
+        };
         // `parse` kept this byte, and it lies in RAM.
         let _ = self.status.write(&status.to_le_bytes()[..1]);
         Completion {
             head: self.head,
             kind: self.kind,
-            transferred: (status == VIRTIO_BLK_S_OK).then(|| self.transfer_len()),
-            written: 1 + if wrote_data { self.data.len() } else { 0 },
+            succeeded,
+            transfer_len: self.transfer_len(),
+            written: 1 + data_written,
         }
     }
 }
@@ -79,12 +89,12 @@ pub struct Completion {
     pub head: u16,
     pub written: usize,
     pub kind: u32,
-    /// `None` if the request failed.
-    pub transferred: Option<usize>,
+    pub succeeded: bool,
+    pub transfer_len: usize,
 }
 
 pub struct Disk {
-    file: File,
+    host: DiskFile,
     /// Bytes past the last whole sector are out of the guest's reach.
     pub(super) sectors: u64,
     pub(super) drive: Drive,
@@ -94,55 +104,23 @@ pub struct Disk {
 
 impl Disk {
     pub fn open(drive: &Drive) -> Result<Self> {
-        Self::open_after(None, drive.clone())
+        Self::on(open_file(drive)?, drive.clone())
     }
 
     /// The same drive on another file, or on the same one at its present size.
     pub fn reopen(&self, path: &Path) -> Result<Self> {
         let mut drive = self.drive.clone();
         drive.path_on_host = path.into();
-        Self::open_after(Some(&self.file), drive)
+        let same = self.host.again_at(path)?;
+        Self::on(same.map_or_else(|| open_file(&drive), Ok)?, drive)
     }
 
-    fn open_after(previous: Option<&File>, drive: Drive) -> Result<Self> {
-        let (mut file, size) =
-            open_sized(&drive.path_on_host, !drive.is_read_only).map_err(|error| {
-                use io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
-                match error.downcast_ref().map(io::Error::kind) {
-                    Some(PermissionDenied | ReadOnlyFilesystem) if !drive.is_read_only => {
-                        error.context("cannot open it for writing; allow that, or set is_read_only")
-                    }
-                    _ => error,
-                }
-            })?;
-        let identity = |file: &File| file.metadata().map(|meta| (meta.dev(), meta.ino()));
-        if let Some(previous) = previous
-            && identity(previous)? == identity(&file)?
-        {
-            // A duplicate shares the lock, with which a new opening would clash.
-            file = previous.try_clone()?;
-        }
-        let lock = if drive.is_read_only {
-            file.try_lock_shared()
-        } else {
-            file.try_lock()
-        };
-        // Any other error comes from a file system without locks, which is no reason to refuse.
-        if let Err(TryLockError::WouldBlock) = lock {
-            bail!("another drive or VM is using it; use a copy, or make every user read-only");
-        }
-        let mut magic = [0; 4];
-        file.read_at(&mut magic, 0)?;
-        ensure!(
-            &magic != b"QFI\xfb",
-            "this is a qcow2 image, and drives are raw; convert it with `qemu-img convert -O raw`"
-        );
-
+    fn on(host: DiskFile, drive: Drive) -> Result<Self> {
         Ok(Self {
-            sectors: size / SECTOR,
-            in_memory: is_in_memory(&file)?,
+            sectors: host.size / SECTOR,
+            in_memory: is_in_memory(&host.file)?,
             drive,
-            file,
+            host,
         })
     }
 
@@ -156,7 +134,12 @@ impl Disk {
 
     /// Runs a request, however long it takes.
     pub(super) fn execute(&self, request: Request) -> Completion {
-        let status = self.run(&request, 0).unwrap_or_else(|error| {
+        let flags = if request.write_through {
+            libc::RWF_DSYNC
+        } else {
+            0
+        };
+        let status = self.run(&request, flags).unwrap_or_else(|error| {
             log::warn!("a drive's request failed: {error}");
             VIRTIO_BLK_S_IOERR
         });
@@ -169,7 +152,7 @@ impl Disk {
         if self.in_memory {
             return Ok(self.execute(request));
         }
-        if request.kind == VIRTIO_BLK_T_FLUSH {
+        if request.kind == VIRTIO_BLK_T_FLUSH || request.write_through {
             return Err(request);
         }
         match self.run(&request, libc::RWF_NOWAIT) {
@@ -184,7 +167,7 @@ impl Disk {
             VIRTIO_BLK_T_IN => Buffers::fill_from,
             VIRTIO_BLK_T_OUT if self.drive.is_read_only => return Ok(VIRTIO_BLK_S_IOERR),
             VIRTIO_BLK_T_OUT => Buffers::send_to,
-            VIRTIO_BLK_T_FLUSH => return self.file.sync_data().map(|()| VIRTIO_BLK_S_OK),
+            VIRTIO_BLK_T_FLUSH => return self.host.file.sync_data().map(|()| VIRTIO_BLK_S_OK),
             VIRTIO_BLK_T_GET_ID => {
                 let mut serial = [0; VIRTIO_BLK_ID_BYTES as usize];
                 copy_from(self.id().as_bytes(), 0, &mut serial);
@@ -195,17 +178,30 @@ impl Disk {
         };
         let len = data.len() as u64;
         let end = request.sector.saturating_add(len / SECTOR);
-        if !len.is_multiple_of(SECTOR) || end > self.sectors {
+        if !len.is_multiple_of(SECTOR) || end > self.sectors || data.len() > MAX_REQUEST_BYTES {
             return Ok(VIRTIO_BLK_S_IOERR);
         }
         while !data.is_empty() {
             let offset = (end * SECTOR - data.len() as u64).cast_signed();
-            if transfer(&mut data, &self.file, Position { offset, flags })? == 0 {
+            if transfer(&mut data, &self.host.file, Position { offset, flags })? == 0 {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
         }
         Ok(VIRTIO_BLK_S_OK)
     }
+}
+
+fn open_file(drive: &Drive) -> Result<DiskFile> {
+    let known_raw = drive.image_type.is_some();
+    DiskFile::open(&drive.path_on_host, drive.is_read_only, known_raw).map_err(
+        |error| match error {
+            Unusable::ReadOnly => anyhow!("{error}; allow that, or set is_read_only"),
+            Unusable::NotRaw(_) => {
+                anyhow!("{error}, or set image_type to Raw if a guest wrote it so")
+            }
+            _ => error.into(),
+        },
+    )
 }
 
 fn is_in_memory(file: &File) -> io::Result<bool> {

@@ -13,8 +13,8 @@ use std::sync::Arc;
 
 use serde_json::Value;
 use virtio_bindings::virtio_blk::{
-    VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN,
-    VIRTIO_BLK_T_OUT,
+    VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX,
+    VIRTIO_BLK_T_FLUSH, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
 };
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
@@ -24,11 +24,15 @@ use super::{Counters, Device};
 use crate::config::RateLimiter;
 use crate::events::Watcher;
 pub use disk::Disk;
-use disk::{Completion, Request};
+use disk::{Completion, MAX_REQUEST_BYTES, Request};
 use worker::{Job, Worker};
 
 /// A larger request would hold the device's lock for too long, even from memory.
 const MAX_INLINE_BYTES: usize = 4 << 20;
+/// The header and the status take a descriptor each.
+const MAX_SEGMENTS: u32 = RING_SIZE as u32 - 2;
+const MAX_SEGMENT_BYTES: u32 = 256 << 10;
+const _: () = assert!((MAX_SEGMENTS * MAX_SEGMENT_BYTES) as usize <= MAX_REQUEST_BYTES);
 const BYTES_PER_REQUESTS_WORK: usize = 64 << 10;
 
 #[derive(Default)]
@@ -46,6 +50,9 @@ pub struct Block {
     worker: Worker,
     /// Requests given to the worker and not yet returned to the driver.
     in_flight: u16,
+    in_flight_bytes: usize,
+    /// The driver could have had flushes and declined, so it counts on each write being stable.
+    write_through: bool,
     limiter: Limiter,
     tally: Tally,
 }
@@ -57,6 +64,8 @@ impl Block {
             worker: Worker::spawn(watcher)?,
             disk: Arc::new(disk),
             in_flight: 0,
+            in_flight_bytes: 0,
+            write_through: false,
             tally: Tally::default(),
         })
     }
@@ -76,17 +85,17 @@ impl Block {
 
     fn complete(&mut self, done: Completion, ring: &mut Ring) -> Result<(), Malformed> {
         let tally = &mut self.tally;
-        match (done.kind, done.transferred) {
-            (_, None) => tally.failures += 1,
-            (VIRTIO_BLK_T_IN, Some(len)) => {
+        match done.kind {
+            _ if !done.succeeded => tally.failures += 1,
+            VIRTIO_BLK_T_IN => {
                 tally.reads += 1;
-                tally.read_bytes += len as u64;
+                tally.read_bytes += done.transfer_len as u64;
             }
-            (VIRTIO_BLK_T_OUT, Some(len)) => {
+            VIRTIO_BLK_T_OUT => {
                 tally.writes += 1;
-                tally.written_bytes += len as u64;
+                tally.written_bytes += done.transfer_len as u64;
             }
-            (VIRTIO_BLK_T_FLUSH, _) => tally.flushes += 1,
+            VIRTIO_BLK_T_FLUSH => tally.flushes += 1,
             _ => {}
         }
         ring.complete(done.head, done.written)
@@ -100,6 +109,7 @@ impl Device for Block {
 
     fn features(&self) -> u64 {
         1 << VIRTIO_BLK_F_SEG_MAX
+            | 1 << VIRTIO_BLK_F_SIZE_MAX
             | u64::from(self.disk.drive.is_read_only) << VIRTIO_BLK_F_RO
             | u64::from(self.disk.can_flush()) << VIRTIO_BLK_F_FLUSH
     }
@@ -109,14 +119,17 @@ impl Device for Block {
     }
 
     fn config(&self) -> Vec<u8> {
-        // The header and the status take a descriptor each.
-        let max_segments = u32::from(RING_SIZE - 2);
         [
             &self.disk.sectors.to_le_bytes()[..],
-            &[0; 4],
-            &max_segments.to_le_bytes(),
+            &MAX_SEGMENT_BYTES.to_le_bytes(),
+            &MAX_SEGMENTS.to_le_bytes(),
         ]
         .concat()
+    }
+
+    fn activate(&mut self, driver_features: u64) {
+        self.write_through =
+            self.disk.can_flush() && driver_features & 1 << VIRTIO_BLK_F_FLUSH == 0;
     }
 
     fn process(&mut self, rings: &mut [Ring]) -> Result<(), Malformed> {
@@ -124,14 +137,17 @@ impl Device for Block {
         if self.in_flight > 0 {
             for done in self.worker.take_completions() {
                 self.in_flight -= 1;
+                self.in_flight_bytes -= done.transfer_len;
                 self.complete(done, ring)?;
             }
         }
-        // Only a driver that reuses descriptors in flight can reach this limit.
+        // Only a driver that reuses descriptors in flight can reach the first limit. The second
+        // bounds what a pause has to wait for.
         while self.in_flight < RING_SIZE
+            && self.in_flight_bytes < MAX_REQUEST_BYTES
             && let Some(chain) = ring.pop()?
         {
-            let request = Request::parse(chain)?;
+            let request = Request::parse(chain, self.write_through)?;
             if !self.limiter.admit(request.transfer_len()) {
                 ring.put_back();
                 break;
@@ -145,6 +161,7 @@ impl Device for Block {
                 Ok(done) => self.complete(done, ring)?,
                 Err(request) => {
                     self.in_flight += 1;
+                    self.in_flight_bytes += request.transfer_len();
                     let disk = self.disk();
                     self.worker.submit(Job { disk, request });
                 }
@@ -156,14 +173,14 @@ impl Device for Block {
     fn reset(&mut self) {
         self.worker.recall();
         self.worker.take_completions();
-        self.in_flight = 0;
+        (self.in_flight, self.in_flight_bytes) = (0, 0);
     }
 
     fn quiesce(&mut self, rings: &mut [Ring]) -> Result<(), Malformed> {
         let waiting = self.worker.recall().into_iter();
         let mut completions = self.worker.take_completions();
         completions.extend(waiting.map(Job::run));
-        self.in_flight = 0;
+        (self.in_flight, self.in_flight_bytes) = (0, 0);
         completions
             .into_iter()
             .try_for_each(|done| self.complete(done, &mut rings[0]))

@@ -5,7 +5,7 @@ use std::{fs, thread};
 use tempfile::NamedTempFile;
 
 use super::Disk;
-use crate::config::{CacheType, Drive};
+use crate::config::{CacheType, Drive, ImageType};
 use crate::devices::virtio::testing::*;
 use crate::machine::Transport;
 use crate::resources::Backends;
@@ -163,20 +163,67 @@ fn a_reset_forgets_the_requests_in_flight() {
 }
 
 #[test]
-fn unsuitable_files_are_refused_by_name() {
+fn an_empty_file_serves_and_unsuitable_ones_are_refused_by_name() {
     let refusal = |config: &Drive| format!("{:#}", Disk::open(config).err().unwrap());
     let (file, mut config) = image(b"");
     let writer = Disk::open(&config).unwrap();
-    config.is_read_only = true;
+    assert_eq!(writer.sectors, 0);
     assert!(refusal(&config).contains("another drive or VM"));
-    drop(writer);
-    let readers = [Disk::open(&config).unwrap(), Disk::open(&config).unwrap()];
-    assert_eq!(readers[1].sectors, 0);
 
+    // As its guest might.
     file.as_file().write_all_at(b"QFI\xfb", 0).unwrap();
+    writer.reopen(file.path()).unwrap();
+    drop(writer);
     assert!(refusal(&config).contains("qcow2"));
+    config.image_type = Some(ImageType::Raw);
+    Disk::open(&config).unwrap();
+
     config.path_on_host.pop();
-    assert!(refusal(&config).contains("not a regular file"));
+    assert!(refusal(&config).contains("not a file"));
+}
+
+#[test]
+fn a_request_beyond_the_announced_limits_fails() {
+    let (mut guest, file) = drive(Transport::Pci, Location::Storage, b"", |_| {});
+    file.as_file().set_len(1 << 30).unwrap();
+    (guest
+        .devices
+        .update_drive("scratch", Some(file.path()), None))
+    .unwrap();
+    let announced = guest.get(CONFIG.plus(8)) * guest.get(CONFIG.plus(12));
+    assert!((32 << 20..=64 << 20).contains(&announced));
+
+    guest.put(HEADER, &header(READ, 0));
+    for (pieces, status) in [(16, OK), (17, IO_ERROR), (1, OK)] {
+        let mut buffers = vec![(HEADER, 16, 0)];
+        buffers.extend(vec![(DATA, 4 << 20, WRITE); pieces]);
+        buffers.push((STATUS_BYTE, 1, WRITE));
+        guest.offer(0, &buffers);
+        guest.notify(0);
+        wait_for_completion(&mut guest);
+        assert_eq!(guest.bytes(STATUS_BYTE, 1), [status]);
+    }
+}
+
+#[test]
+fn a_pause_waits_for_a_drive_that_has_failed_too() {
+    let (mut guest, _file) = drive(Transport::Pci, Location::Storage, &vec![9; 5 << 20], |_| {});
+    guest.put(HEADER, &header(READ, 0));
+    for _ in 0..5 {
+        guest.offer(
+            0,
+            &[
+                (HEADER, 16, 0),
+                (DATA, 5 << 20, WRITE),
+                (STATUS_BYTE, 1, WRITE),
+            ],
+        );
+    }
+    guest.offer(0, &[(HEADER, 1, 0)]);
+    guest.notify(0);
+    assert_eq!(guest.get(STATUS), RUNNING | NEEDS_RESET);
+    guest.events.pause();
+    assert_eq!(guest.used_index(0), 5);
 }
 
 #[test]
