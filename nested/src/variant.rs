@@ -1,38 +1,112 @@
-//! Named sets of the kernel series' optimisations.
+//! Sets of the kernel series' optimisations: `tuned`, `fp+eager_fp`, `tuned-timer_park/off`.
 
 use std::fmt;
 use std::str::FromStr;
 
 use nestvm_protocol::Switches;
 
-const NAMED: [(&str, &[&str]); 2] = [("off", &[]), ("fp", &["fp_elision"])];
+use crate::stack::values::MAX_DEPTH;
+
+const ELISION: &str = "fp_elision";
+
+/// The switches of both series.
+const COMMON: [&str; 15] = [
+    ELISION,
+    "amu_cache",
+    "mdscr_cache",
+    "mdcr_cache",
+    "cntkctl_cache",
+    "cnthctl_cache",
+    "timer_cache",
+    "timer_irq_cache",
+    "timer_park",
+    "lazy_ptimer",
+    "elrsr_skip",
+    "eager_fp",
+    "cpacr_exit",
+    "cpacr_skip",
+    "fast_sysregs",
+];
+
+/// Each of these avoids a trap that only one release has, so a kernel may well lack it.
+const OF_ONE_RELEASE: [&str; 2] = ["misr_skip", "vtr_cache"];
+
+const NAMES: [&str; 3] = ["off", "fp", "tuned"];
+const SIGNS: [char; 2] = ['+', '-'];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Variant {
     name: String,
-    switches: Switches,
+    /// L0 first. The last also stands for every deeper hypervisor.
+    levels: Vec<Switches>,
+    expected: Switches,
 }
 
 impl Variant {
     /// Every variant that has a name.
     pub fn all() -> Vec<Self> {
-        NAMED.iter().flat_map(|(name, _)| name.parse()).collect()
+        NAMES.iter().flat_map(|name| name.parse()).collect()
     }
 
     /// What each hypervisor of a stack switches on, L0 first.
     pub fn switches(&self, depth: usize) -> Vec<Switches> {
-        vec![self.switches.clone(); depth]
+        (0..depth).map(|level| self.at(level).clone()).collect()
     }
 
-    /// The switches that any hypervisor has on.
+    /// The switches that any hypervisor has on, and that its kernel should therefore have.
     pub fn all_switches(&self) -> &Switches {
-        &self.switches
+        &self.expected
     }
+
+    /// Kernel arguments that give every new VM the switches of the hypervisor at `level`.
+    pub fn boot_args(&self, level: usize) -> String {
+        let off = known().filter(|name| !self.at(level).contains(*name));
+        let args: Vec<_> = off.map(|name| format!("kvm-arm.nested_{name}=0")).collect();
+        args.join(" ")
+    }
+
+    fn at(&self, level: usize) -> &Switches {
+        &self.levels[level.min(self.levels.len() - 1)]
+    }
+}
+
+fn known() -> impl Iterator<Item = &'static str> {
+    COMMON.into_iter().chain(OF_ONE_RELEASE)
+}
+
+/// A name, and then any number of `+SWITCH` and `-SWITCH`.
+fn parse_level(text: &str) -> Result<Switches, String> {
+    let mut words = text.split(SIGNS);
+    let mut switches: Switches = match words.next().unwrap_or_default() {
+        "off" => Switches::new(),
+        "fp" => [ELISION.into()].into(),
+        "tuned" => known().map(Into::into).collect(),
+        other => {
+            return Err(format!(
+                "{other:?} is not off, fp or tuned; start with one of those, as in \
+                 fp+eager_fp, tuned-timer_park or, level by level, tuned/off/tuned"
+            ));
+        }
+    };
+    for (sign, name) in text.matches(SIGNS).zip(words) {
+        if !known().any(|switch| switch == name) {
+            let names = known().collect::<Vec<_>>().join(", ");
+            return Err(format!("{name:?} is no switch; use one of {names}"));
+        }
+        let (changed, state) = match sign {
+            "+" => (switches.insert(name.into()), "on"),
+            _ => (switches.remove(name), "off"),
+        };
+        if !changed {
+            return Err(format!("{name} is already {state}; drop {sign}{name}"));
+        }
+    }
+    Ok(switches)
 }
 
 impl Default for Variant {
     fn default() -> Self {
-        "fp".parse().expect("it is in the table")
+        "tuned".parse().expect("it is a name")
     }
 }
 
@@ -40,13 +114,21 @@ impl FromStr for Variant {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (name, switches) = NAMED
-            .iter()
-            .find(|(name, _)| *name == text.trim())
-            .ok_or_else(|| format!("use {}", NAMED.map(|(name, _)| name).join(" or ")))?;
+        let name: String = text.split_whitespace().collect();
+        let levels: Vec<_> = name.split('/').map(parse_level).collect::<Result<_, _>>()?;
+        if levels.len() > MAX_DEPTH {
+            return Err(format!(
+                "a stack has at most {MAX_DEPTH} hypervisors; give no more levels than that"
+            ));
+        }
+        let is_expected = |switch: &&String| {
+            !OF_ONE_RELEASE.contains(&switch.as_str()) || name.contains(&format!("+{switch}"))
+        };
+        let all = levels.iter().flatten();
         Ok(Self {
-            name: name.to_string(),
-            switches: switches.iter().map(ToString::to_string).collect(),
+            expected: all.filter(is_expected).cloned().collect(),
+            name,
+            levels,
         })
     }
 }
@@ -54,5 +136,75 @@ impl FromStr for Variant {
 impl fmt::Display for Variant {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         out.write_str(&self.name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::path::Path;
+
+    use super::*;
+
+    fn variant(text: &str) -> Variant {
+        text.parse().unwrap()
+    }
+
+    fn set(names: &[&str]) -> Switches {
+        names.iter().map(ToString::to_string).collect()
+    }
+
+    #[test]
+    fn switches_are_added_and_removed_level_by_level() {
+        let mixed = variant(" fp + eager_fp / off+timer_park\r\n");
+        assert_eq!(mixed.to_string(), "fp+eager_fp/off+timer_park");
+        let (first, rest) = (set(&[ELISION, "eager_fp"]), set(&["timer_park"]));
+        assert_eq!(mixed.switches(3), [first.clone(), rest.clone(), rest]);
+        assert_eq!(mixed.switches(1), [first]);
+        assert_eq!(mixed.all_switches().len(), 3);
+
+        let all_but_one = variant("tuned-eager_fp/tuned");
+        assert_eq!(all_but_one.boot_args(0), "kvm-arm.nested_eager_fp=0");
+        assert_eq!(all_but_one.boot_args(1), "");
+    }
+
+    #[test]
+    fn a_switch_of_one_release_is_expected_only_when_named() {
+        assert_eq!(*variant("tuned").all_switches(), set(&COMMON));
+        assert_eq!(
+            *variant("off+misr_skip").all_switches(),
+            set(&["misr_skip"])
+        );
+    }
+
+    #[test]
+    fn mistakes_are_named_with_their_cure() {
+        for (text, cure) in [
+            ("", "off, fp or tuned"),
+            ("eager_fp", "fp+eager_fp"),
+            ("tuned//off", "\"\" is not off"),
+            ("fp+eager-fp", "\"eager\" is no switch; use one of"),
+            ("fp+", "\"\" is no switch"),
+            ("tuned+eager_fp", "already on"),
+            ("fp-eager_fp", "already off"),
+            (&["off"; 9].join("/"), "at most 8"),
+        ] {
+            let error = text.parse::<Variant>().unwrap_err();
+            assert!(error.contains(cure), "{text}: {error}");
+        }
+    }
+
+    #[test]
+    fn tuned_is_what_each_series_turns_on_by_default() {
+        for (release, own) in ["7.3", "6.18"].into_iter().zip(OF_ONE_RELEASE) {
+            let series = Path::new(env!("CARGO_MANIFEST_DIR")).join("patches");
+            let mut on = Switches::new();
+            for patch in fs::read_dir(series.join(release)).unwrap() {
+                let text = fs::read_to_string(patch.unwrap().path()).unwrap();
+                let added = text.lines().filter_map(|line| line.strip_prefix("+\tOPT("));
+                on.extend(added.filter_map(|line| Some(line.split_once(", true)")?.0.into())));
+            }
+            assert_eq!(on, &set(&COMMON) | &set(&[own]), "{release}");
+        }
     }
 }

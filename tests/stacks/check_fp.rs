@@ -12,7 +12,7 @@ fn number(value: &Value) -> u64 {
 
 #[test]
 fn every_level_keeps_its_registers_and_is_really_disturbed() {
-    let outcome = emulated("check fp --depth 2 --variant off,fp --cycles 1 --json").json();
+    let outcome = emulated("check fp --depth 2 --variant off,tuned --cycles 1 --json").json();
     assert_eq!(outcome["passed"], true);
     assert_eq!(outcome["left_out"], json!([]));
     assert!(number(&outcome["nested_transitions"]) > 1000);
@@ -22,10 +22,13 @@ fn every_level_keeps_its_registers_and_is_really_disturbed() {
         let phase = phases.iter().find(|phase| phase["name"] == name).unwrap();
         phase["machines"].as_array().unwrap()
     };
-    let lengths: Vec<_> = phase("fp").iter().map(|each| &each["sve_vls"][0]).collect();
+    let lengths: Vec<_> = phase("tuned")
+        .iter()
+        .map(|each| &each["sve_vls"][0])
+        .collect();
     assert_eq!(json!(lengths), json!([1024, 512, 1024, 256, null]));
 
-    let [l0, _, _, l2, l2_sibling] = &phase("fp")[..] else {
+    let [l0, _, _, l2, l2_sibling] = &phase("tuned")[..] else {
         panic!("{outcome}");
     };
     for kind in [
@@ -48,8 +51,8 @@ fn every_level_keeps_its_registers_and_is_really_disturbed() {
 }
 
 #[test]
-fn the_backported_elision_keeps_the_registers_too() {
-    let command = "check fp --kernel 6.18 --depth 2 --vcpus 1 --variant fp --json";
+fn the_backported_series_keeps_the_registers_too() {
+    let command = "check fp --kernel 6.18 --depth 2 --vcpus 1 --variant tuned --json";
     let outcome = emulated(command).json();
     assert_eq!(outcome["passed"], true);
     let stack = &outcome["stacks"][0];
@@ -106,6 +109,8 @@ fn mistakes_are_refused_before_anything_starts() {
     for (words, cure) in [
         ("check fp --depth 1,2", "give one"),
         ("check fp --cycles 0", "1..="),
+        ("check fp --variant tuned-eager", "eager_fp"),
+        ("check selftests --variant tuned/", "off, fp or tuned"),
         ("check faults --fault none", "wrong-vector-length"),
         ("check faults --kernel 7.3-stock", "6.18"),
     ] {

@@ -16,6 +16,7 @@ fn a_selftest_runs_at_both_levels_on_both_kernels() {
     let runs: Vec<_> = results.iter().filter(|r| r["test"] == "host_sve").collect();
     let places: Vec<_> = runs.iter().map(|run| &run["place"]).collect();
     assert_eq!(places, ["l0", "l1", "l1-nv0"]);
+    assert!(runs.iter().all(|run| run["variant"] == "tuned"));
     for verdict in runs.iter().flat_map(|run| [&run["stock"], &run["series"]]) {
         assert_eq!(verdict["status"], "pass", "{verdict}");
         let output = fs::read_to_string(verdict["output"].as_str().unwrap()).unwrap();

@@ -16,6 +16,7 @@ use crate::host::HostChoice;
 use crate::progress::Progress;
 use crate::stack::values::{El2, Kernel, Vcpus};
 use crate::stack::{Launch, Launcher, Needs, StackArgs};
+use crate::variant::Variant;
 use crate::{output, stop};
 use catalogue::{Case, Place, TESTS, Test};
 use report::{Comparison, Report};
@@ -41,6 +42,9 @@ pub struct Args {
     #[arg(long, value_name = "NAME[,NAME]", value_delimiter = ',',
           value_parser = PossibleValuesParser::new(TESTS.iter().map(Test::name)))]
     test: Vec<String>,
+    /// The variants of the series to compare with the stock kernel
+    #[arg(long, value_name = "V[,V]", value_delimiter = ',', default_values_t = [Variant::default()])]
+    variant: Vec<Variant>,
     /// The levels to run them at
     #[arg(long, value_name = "N[,N]", value_delimiter = ',', default_value = "0,1",
           value_parser = clap::value_parser!(u8).range(..=1))]
@@ -64,35 +68,49 @@ pub fn execute(args: &Args) -> Result<bool> {
     let cache = Cache::open()?;
     let logs = create_logs(args.logs.as_deref(), &cache)?;
     let programs = nestvm_images::selftests(&cache, args.kernel, &catalogue::programs())?;
-    let runner = |place: Place, series| {
-        let name = if series { "series" } else { "stock" };
-        let mut launch = prepare(args.kernel, series, place.level())?;
+    let runner = |place: Place, variant: Option<&Variant>, directory: &str| {
+        let mut launch = prepare(args.kernel, variant, place.level())?;
         launch.progress = Progress {
             quiet: args.quiet,
-            prefix: format!("{name}: "),
+            prefix: variant.map_or("stock: ".into(), |variant| format!("{variant}: ")),
         };
         let limit = args.limit.into();
-        anyhow::Ok(Runner::new(launch, &programs, logs.join(name), limit))
+        anyhow::Ok(Runner::new(launch, &programs, logs.join(directory), limit))
     };
     let mut levels = Vec::new();
     for (depth, place) in (0..).zip([Place::L0, Place::L1]) {
         if args.depth.contains(&depth) {
-            levels.push((place, [runner(place, false)?, runner(place, true)?]));
+            let series = (1..).zip(&args.variant).map(|(number, variant)| {
+                let directory = match number {
+                    1 => "series".into(),
+                    _ => format!("series-{number}"),
+                };
+                runner(place, Some(variant), &directory)
+            });
+            let series: Vec<_> = series.collect::<Result<_>>()?;
+            levels.push((place, runner(place, None, "stock")?, series));
         }
     }
 
     stop::catch_signals()?;
     let mut results = Vec::new();
-    for (place, runners) in levels {
+    for (place, stock, series) in levels {
         let cases = cases(&args.test, place);
         let run_all = |mut runner: Runner| -> Result<Vec<_>> {
             let verdicts = cases.iter().map(|case| runner.run(case));
             verdicts.collect::<Result<_>>()
         };
-        let [stock, series] = runners;
-        let verdicts = run_all(stock)?.into_iter().zip(run_all(series)?);
-        let compare = |(case, (stock, series))| Comparison::new(case, stock, series);
-        results.extend(cases.into_iter().zip(verdicts).map(compare));
+        let stock = run_all(stock)?;
+        for (variant, runner) in args.variant.iter().zip(series) {
+            for ((case, stock), series) in cases.iter().zip(&stock).zip(run_all(runner)?) {
+                results.push(Comparison::new(
+                    case.clone(),
+                    variant,
+                    stock.clone(),
+                    series,
+                ));
+            }
+        }
     }
 
     let report = Report::new(args.kernel.version(), programs, logs, results);
@@ -112,7 +130,11 @@ fn cases(chosen: &[String], place: Place) -> Vec<Case> {
     [Case::boot(place)].into_iter().chain(here).collect()
 }
 
-fn prepare(release: Release, series: bool, depth: usize) -> Result<Launch> {
+/// Without a variant, the kernel is the stock one.
+fn prepare(release: Release, variant: Option<&Variant>, depth: usize) -> Result<Launch> {
+    let series = variant.is_some();
+    // The tests create their own VMs, which get the kernel's defaults.
+    let defaults = variant.map(|variant| variant.boot_args(depth));
     let mut stack = StackArgs {
         quiet: true,
         ..Default::default()
@@ -122,8 +144,9 @@ fn prepare(release: Release, series: bool, depth: usize) -> Result<Launch> {
     levels.kernel = Some(Kernel::Built { release, series });
     levels.el2 = Some(El2::Vhe);
     levels.vcpus = Some(PROCESSORS);
-    levels.boot_args = Some(BOOT_ARGS.into());
+    levels.boot_args = Some(format!("{BOOT_ARGS} {}", defaults.unwrap_or_default()));
     Launcher::new(&stack, &[depth])?.prepare_one(&Needs {
+        variant: variant.cloned(),
         clock_shift: CLOCK_SHIFTS[depth],
         ..Default::default()
     })

@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::catalogue::Case;
 use super::verdict::{Status, Verdict};
 use crate::results::tables;
+use crate::variant::Variant;
 
 const FORMAT: u32 = 1;
 
@@ -25,16 +26,18 @@ pub struct Report {
 pub struct Comparison {
     #[serde(flatten)]
     case: Case,
+    variant: String,
     stock: Verdict,
     series: Verdict,
     regression: Option<String>,
 }
 
 impl Comparison {
-    pub fn new(case: Case, stock: Verdict, series: Verdict) -> Self {
+    pub fn new(case: Case, variant: &Variant, stock: Verdict, series: Verdict) -> Self {
         Self {
             regression: series.regression_from(&stock),
             case,
+            variant: variant.to_string(),
             stock,
             series,
         }
@@ -50,6 +53,7 @@ impl Comparison {
         vec![
             self.case.test.into(),
             self.case.place.to_string(),
+            self.variant.clone(),
             cell(&self.stock),
             cell(&self.series),
             notes,
@@ -88,7 +92,7 @@ impl Report {
     }
 
     pub fn render(&self) -> String {
-        let header = ["test", "where", "stock", "series", "reason"].map(String::from);
+        let header = ["test", "where", "variant", "stock", "series", "reason"].map(String::from);
         let rows = self.results.iter().map(Comparison::row);
         let mut text = format!(
             "Selftests of Linux {}, emulated. N/M: subtests passed, of those reported.\n\n{}\n\n",
@@ -96,11 +100,17 @@ impl Report {
             tables::table(header.into(), rows, CellAlignment::Left)
         );
         for Comparison {
-            case, regression, ..
+            case,
+            variant,
+            regression,
+            ..
         } in &self.results
         {
             if let Some(how) = regression {
-                text += &format!("WORSE: {} at {}: {how}\n", case.test, case.place);
+                text += &format!(
+                    "WORSE: {} at {}: {how} ({variant})\n",
+                    case.test, case.place
+                );
             }
         }
         if self.passed {
@@ -118,9 +128,10 @@ mod tests {
 
     fn report(stock: u8, series: u8) -> Report {
         let exited = |status| Verdict::new(End::Exited(status), "", Vec::new(), PathBuf::new());
+        let tuned = Variant::default();
         let results = vec![
-            Comparison::new(Case::boot(Place::L0), exited(0), exited(0)),
-            Comparison::new(Case::boot(Place::L1), exited(stock), exited(series)),
+            Comparison::new(Case::boot(Place::L0), &tuned, exited(0), exited(0)),
+            Comparison::new(Case::boot(Place::L1), &tuned, exited(stock), exited(series)),
         ];
         Report::new("7.3.8", PathBuf::new(), PathBuf::new(), results)
     }
@@ -132,6 +143,6 @@ mod tests {
         let text = worse.render();
         assert!(!worse.passed && !text.contains("no worse"), "{text}");
         assert!(text.contains("series: exit status 1"), "{text}");
-        assert!(text.contains("WORSE: boot at L1: fail instead of pass"));
+        assert!(text.contains("WORSE: boot at L1: fail instead of pass (tuned)"));
     }
 }

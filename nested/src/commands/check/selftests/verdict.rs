@@ -42,14 +42,14 @@ pub enum End {
 }
 
 /// The parts of a test that it reported one by one.
-#[derive(Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Subtests {
     pub passed: usize,
     pub skipped: usize,
     pub failed: usize,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Verdict {
     pub status: Status,
     /// Why it did not pass, in the test's own words if it has any.
