@@ -14,6 +14,9 @@ mod devices;
 #[doc(hidden)]
 pub mod disk_file;
 mod events;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
 pub mod host;
 mod instance;
 #[cfg_attr(not(target_arch = "aarch64"), path = "no_kvm.rs")]

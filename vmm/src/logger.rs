@@ -1,7 +1,7 @@
 //! The log, in Firecracker's format.
 
 use std::fmt::Write as _;
-use std::io::Write as _;
+use std::io::{IsTerminal, Write as _};
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 use std::{io, thread};
@@ -65,6 +65,10 @@ pub fn configure(settings: &Logger) -> Result<()> {
 pub fn advise(text: &str) {
     // With the stream closed, there is nobody to tell.
     let _ = writeln!(io::stderr(), "nestvm-vmm: warning: {text}");
+    // Whoever collects the log may not be reading standard error.
+    if has_own_file() || !io::stdout().is_terminal() {
+        log::warn!("{text}");
+    }
 }
 
 pub fn has_own_file() -> bool {

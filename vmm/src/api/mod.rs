@@ -1,8 +1,8 @@
 //! Firecracker's HTTP API, on a Unix socket.
 
 pub mod bodies;
-mod http;
-mod routes;
+pub mod http;
+pub mod routes;
 mod server;
 
 use std::path::Path;

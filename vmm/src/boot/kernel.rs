@@ -177,6 +177,10 @@ mod tests {
     use super::*;
     use crate::boot::samples::*;
 
+    fn packagings(image: &[u8]) -> [Vec<u8>; 4] {
+        PACKAGINGS.map(|package| package(image))
+    }
+
     fn refusal(file: &[u8]) -> String {
         let error = load(Cursor::new(file), &mut vec![0; 1 << 20]).unwrap_err();
         format!("{error:#}")

@@ -3,7 +3,7 @@
 pub mod cmdline;
 pub mod fdt;
 pub mod kernel;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 pub mod samples;
 
 use std::fs::File;

@@ -44,13 +44,12 @@ pub fn zboot(method: &str, payload: &[u8]) -> Vec<u8> {
     [&file, payload, b"trailer"].concat()
 }
 
-pub fn packagings(image: &[u8]) -> [Vec<u8>; 4] {
-    let zstd = compress_to_vec(image, CompressionLevel::Fastest);
-    let gzip = gzip(image);
-    [
-        image.to_vec(),
-        zboot("gzip", &gzip),
-        zboot("zstd22", &zstd),
-        gzip,
-    ]
-}
+type Packaging = fn(&[u8]) -> Vec<u8>;
+
+/// Raw, EFI zboot with gzip and with zstd, and gzip.
+pub const PACKAGINGS: [Packaging; 4] = [
+    <[u8]>::to_vec,
+    |image| zboot("gzip", &gzip(image)),
+    |image| zboot("zstd22", &compress_to_vec(image, CompressionLevel::Fastest)),
+    gzip,
+];

@@ -6,7 +6,7 @@ pub mod control;
 pub mod mirror;
 pub mod rtc;
 pub mod serial;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
 pub mod testing;
 pub mod virtio;
 

@@ -1,9 +1,9 @@
 //! Snapshots: what they hold, and the pair of files that holds it.
 
-mod memory_file;
+pub mod memory_file;
 mod replacement;
 pub mod state;
-mod state_file;
+pub mod state_file;
 #[cfg(test)]
 mod tests;
 

@@ -10,7 +10,7 @@ use crate::config::VmConfig;
 use crate::machine::Transport;
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Contents {
+pub struct Contents {
     pub config: VmConfig,
     pub transport: Transport,
     pub memory: Seal,
@@ -19,7 +19,7 @@ pub(super) struct Contents {
 
 /// Ties a state file to its memory file.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Seal {
+pub struct Seal {
     /// Random, and repeated at the end of the memory file.
     pub id: [u8; 16],
     pub checksum: u32,

@@ -11,8 +11,9 @@ pub mod net;
 pub mod pci;
 mod ring;
 mod state;
-#[cfg(test)]
-mod testing;
+#[cfg(any(test, feature = "fuzzing"))]
+#[cfg_attr(not(test), allow(dead_code))]
+pub mod testing;
 #[cfg(test)]
 mod tests;
 pub mod vsock;

@@ -1,8 +1,10 @@
 //! A guest for tests: it drives one device through the bus, as a driver would.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use serde_json::Value;
 use virtio_bindings::virtio_ring::{VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
 use virtio_queue::desc::split::Descriptor;
 use virtio_queue::mock::MockSplitQueue;
@@ -90,16 +92,22 @@ impl Guest {
 
     /// The same guest, as a snapshot would bring it back on these backends.
     pub fn restored(self, backends: Backends) -> Self {
-        self.events.pause();
-        let new = Self::assemble(self.transport, backends, self.ram);
-        new.events.pause();
-        new.bus.restore(self.bus.save()).unwrap();
+        let (new, states) = self.moved(backends);
+        new.bus.restore(states).unwrap();
         new.events.resume();
-        Self {
+        new
+    }
+
+    /// The same RAM under new, paused devices, and the state of the old ones.
+    pub fn moved(self, backends: Backends) -> (Self, BTreeMap<u64, Value>) {
+        self.events.pause();
+        let new = Self {
             next_descriptor: self.next_descriptor,
             next_used: self.next_used,
-            ..new
-        }
+            ..Self::assemble(self.transport, backends, self.ram)
+        };
+        new.events.pause();
+        (new, self.bus.save())
     }
 
     fn assemble(transport: Transport, backends: Backends, ram: Arc<Ram>) -> Self {

@@ -70,6 +70,13 @@ impl Interface {
         })
     }
 
+    /// With any file of frames in place of the TAP.
+    #[cfg(any(test, feature = "fuzzing"))]
+    pub fn on(tap: File, config: NetworkInterface) -> Self {
+        let mac = config.guest_mac.as_deref().and_then(parse_mac);
+        Self { config, mac, tap }
+    }
+
     pub fn id(&self) -> &str {
         &self.config.iface_id
     }

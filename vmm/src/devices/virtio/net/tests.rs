@@ -21,11 +21,7 @@ fn backends(configure: fn(&mut NetworkInterface)) -> (Backends, UnixDatagram) {
         ..Default::default()
     };
     configure(&mut config);
-    let interface = Interface {
-        mac: config.guest_mac.as_deref().and_then(parse_mac),
-        tap: OwnedFd::from(theirs).into(),
-        config,
-    };
+    let interface = Interface::on(OwnedFd::from(theirs).into(), config);
     let backends = Backends {
         interfaces: vec![interface],
         ..Default::default()
