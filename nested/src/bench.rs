@@ -3,18 +3,20 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use clap::ValueEnum;
 use nestvm_protocol::{FpUse, Workload};
 
 use crate::host::Host;
 use crate::meter::{Case, Meter};
 use crate::stack::{Launch, Launcher, Needs, StackArgs};
+use crate::workload::{self, Equipment};
 
 const SERIES_PARAMETER: &str = "/sys/module/kvm_arm/parameters/nested_fp_elision";
 
 /// A running stack with default settings. It ends when dropped, or with the thread that booted it.
 pub struct Bench {
+    equipment: Equipment,
     launch: Launch,
     meter: Meter,
 }
@@ -32,14 +34,21 @@ pub struct Cost {
 impl Bench {
     /// Builds any missing image, and boots a stack on the host that `--host auto` chooses.
     pub fn boot(depth: usize) -> Result<Self> {
-        anyhow::ensure!(depth > 0, "depth 0 has nothing to measure");
+        ensure!(depth > 0, "depth 0 has nothing to measure");
+        Self::boot_with(depth, Equipment::default().with(Workload::BlkRead))
+    }
+
+    fn boot_with(depth: usize, equipment: Equipment) -> Result<Self> {
         let needs = Needs {
-            scratch_disk: true,
+            equipment,
             ..Default::default()
         };
         let launch = Launcher::new(&StackArgs::default(), &[depth])?.prepare_one(&needs)?;
-        let meter = Meter::boot(&launch, &[])?;
-        Ok(Self { launch, meter })
+        Ok(Self {
+            equipment,
+            meter: Meter::boot(&launch, &[], &[])?,
+            launch,
+        })
     }
 
     /// Whether stacks are emulated on this machine, and their time therefore virtual.
@@ -53,25 +62,55 @@ impl Bench {
         !Self::is_emulated() && !Path::new(SERIES_PARAMETER).exists()
     }
 
-    /// The number of operations that `nestvm measure` would do on this stack.
+    /// The number of `mmio` operations that `nestvm measure` would do on this stack.
     pub fn default_ops(&self) -> u64 {
-        Meter::default_ops(&self.launch)
+        workload::default_ops(Workload::Mmio, self.launch.reach.host, self.depth())
     }
 
-    /// Measures as `nestvm measure` does, with the same names for workloads and variants.
+    /// The number of operations of `workload` that `nestvm measure` would do on this stack.
+    pub fn default_ops_of(&self, workload: &str) -> Result<u64> {
+        let host = self.launch.reach.host;
+        Ok(workload::default_ops(named(workload)?, host, self.depth()))
+    }
+
+    /// Measures as `nestvm measure` does, with the same names for workloads and variants. The
+    /// stack boots anew if the workload needs a device that it lacks.
+    ///
+    /// `boot`, `ipi` and `pagefault` need stacks of their own, and are refused.
     pub fn measure(&mut self, workload: &str, variant: &str, ops: u64) -> Result<Cost> {
+        let workload = named(workload)?;
         let case = Case {
-            workload: Workload::from_str(workload, false).map_err(|error| anyhow!(error))?,
+            workload,
             variant: variant
                 .parse()
                 .map_err(|cure| anyhow!("no variant {variant}; {cure}"))?,
             fp: FpUse::Fpsimd,
+            blocks: workload::blocks(workload, None, None)?,
+            command: Vec::new(),
             ops: ops.max(1),
         };
+        let equipment = self.equipment.with(workload);
+        if equipment != self.equipment {
+            *self = Self::boot_with(self.depth(), equipment)?;
+        }
         let run = self.meter.measure(&self.launch, &case)?;
         Ok(Cost {
             time: Duration::from_secs_f64(run.ns_per_op / 1e9),
             l0_traps: run.l0().traps_per_op,
         })
     }
+
+    fn depth(&self) -> usize {
+        self.launch.plan.guests.len()
+    }
+}
+
+fn named(name: &str) -> Result<Workload> {
+    use Workload::{Boot, Command, Ipi, Pagefault};
+    let workload = Workload::from_str(name, false).map_err(|error| anyhow!(error))?;
+    ensure!(
+        !matches!(workload, Boot | Command | Ipi | Pagefault),
+        "{name} needs a stack of its own; use `nestvm measure`"
+    );
+    Ok(workload)
 }

@@ -7,6 +7,7 @@ mod bench;
 mod commands;
 mod host;
 mod input;
+mod matrix;
 mod meter;
 mod output;
 mod progress;
@@ -14,6 +15,7 @@ mod results;
 mod stack;
 mod stop;
 mod variant;
+mod workload;
 
 pub use bench::{Bench, Cost};
 pub use commands::main;

@@ -1,44 +1,50 @@
 //! Takes measurements on one running stack.
 
+use std::ffi::OsString;
 use std::fmt;
 
 use anyhow::Result;
-use nestvm_protocol::{Event, FpUse, Job, MARKS, Request, Workload};
+use nestvm_protocol::{Blocks, Event, FpUse, Job, MARKS, Measurement, Request, Workload};
 
-use crate::host::Host;
+use crate::progress::{self, printable};
 use crate::results::{LevelCost, Run, window};
-use crate::stack::values::{Vmm, name};
+use crate::stack::values::name;
 use crate::stack::{Launch, Stack};
 use crate::variant::Variant;
+use crate::workload;
 
-/// One cell of the matrix, at any depth.
+/// What to measure, on any stack.
+#[derive(Clone, Debug)]
 pub struct Case {
     pub workload: Workload,
     pub variant: Variant,
     pub fp: FpUse,
+    pub blocks: Blocks,
+    pub command: Vec<OsString>,
     pub ops: u64,
 }
 
 impl Case {
-    fn job(&self, depth: usize) -> Job {
+    fn job(&self, launch: &Launch) -> Job {
         Job {
             workload: self.workload,
             fp: self.fp,
-            warm_up_ops: (self.ops / 10).clamp(10, 1000),
+            blocks: self.blocks,
+            command: self.command.clone(),
+            warm_up_ops: workload::warm_up_ops(self.workload, self.ops),
             ops: self.ops,
-            switches: self.variant.switches(depth),
+            switches: self.variant.switches(launch.plan.guests.len()),
         }
     }
 }
 
 impl fmt::Display for Case {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let (workload, plural) = (name(&self.workload), if self.ops == 1 { "" } else { "s" });
         write!(
             out,
-            "{}, {}, {} operations",
-            name(&self.workload),
-            self.variant,
-            self.ops
+            "{workload}, {}, {} operation{plural}",
+            self.variant, self.ops
         )
     }
 }
@@ -46,20 +52,10 @@ impl fmt::Display for Case {
 pub struct Meter(Stack);
 
 impl Meter {
-    /// Enough operations to span dozens of timer ticks.
-    pub fn default_ops(launch: &Launch) -> u64 {
-        let at_depth_1 = match launch.reach.host {
-            Host::Emulator => 5_000,
-            Host::Kvm => 100_000,
-        };
-        let deeper = launch.plan.guests.iter().skip(1);
-        deeper.fold(at_depth_1, |ops, _| ops / 5).max(10)
-    }
-
-    /// Boots the stack, which goes straight on to `cases`.
-    pub fn boot(launch: &Launch, cases: &[Case]) -> Result<Self> {
-        let jobs = cases.iter().map(|case| case.job(launch.plan.guests.len()));
-        let stack = Stack::boot(launch, &[Request::Measure(jobs.collect())])?;
+    /// Boots the stack, which carries out `first` and goes straight on to `cases`.
+    pub fn boot(launch: &Launch, first: &[Request], cases: &[&Case]) -> Result<Self> {
+        let jobs = Request::Measure(cases.iter().map(|case| case.job(launch)).collect());
+        let stack = Stack::boot(launch, &[first, &[jobs]].concat())?;
         let wanted = cases.iter().flat_map(|case| case.variant.all_switches());
         stack.warn_of_missing_switches(&wanted.cloned().collect());
         Ok(Self(stack))
@@ -67,25 +63,44 @@ impl Meter {
 
     /// Measures one more case. Every earlier one must have been collected.
     pub fn measure(&mut self, launch: &Launch, case: &Case) -> Result<Run> {
-        let job = case.job(launch.plan.guests.len());
-        self.0.requests().send(&Request::Measure(vec![job]))?;
+        let request = Request::Measure(vec![case.job(launch)]);
+        self.0.requests().send(&request)?;
         self.result_of(launch, case)
     }
 
     /// Waits for the oldest case that is under way.
     pub fn result_of(&mut self, launch: &Launch, case: &Case) -> Result<Run> {
-        let stack = &mut self.0;
+        let windows = case.job(launch).windows();
+        let mut mean = self.next_window(launch, case, case.ops / windows)?;
+        for earlier in 1..windows {
+            mean.average_in(
+                &self.next_window(launch, case, case.ops / windows)?,
+                earlier,
+            );
+        }
+        Ok(mean)
+    }
+
+    fn next_window(&mut self, launch: &Launch, case: &Case, ops: u64) -> Result<Run> {
         let depth = launch.plan.guests.len();
-        let measurement = match stack.next()? {
+        match self.0.next()? {
             Event::Measured(measurement)
                 if measurement.marks.len() == depth
                     && measurement.marks.iter().all(|marks| marks.len() == MARKS) =>
             {
-                measurement
+                let output = String::from_utf8_lossy(&measurement.output);
+                for line in output.lines().filter(|_| !launch.progress.quiet) {
+                    progress::say(format_args!("| {}", printable(line)));
+                }
+                Ok(self.run(launch, case, &measurement, ops))
             }
-            _ => return Err(stack.out_of_turn()),
-        };
-        let levels = window::per_operation(&measurement.marks, case.ops)
+            _ => Err(self.0.out_of_turn()),
+        }
+    }
+
+    fn run(&self, launch: &Launch, case: &Case, measurement: &Measurement, ops: u64) -> Run {
+        let (stack, depth) = (&self.0, launch.plan.guests.len());
+        let levels = window::per_operation(&measurement.marks, ops)
             .into_iter()
             .enumerate()
             .map(|(level, counts)| LevelCost {
@@ -94,20 +109,38 @@ impl Meter {
                 switchable: stack.is_switchable(level),
                 counts,
             });
+        let blocks = workload::is_block(case.workload).then_some(case.blocks);
+        let installer = launch.plan.attachments.fixtures.installer.iter();
+        let packages = (installer.filter(|_| case.workload == Workload::Install))
+            .flat_map(|installer| &installer.packages)
+            .filter_map(|path| Some(path.file_name()?.display().to_string()));
+        let words = case.command.iter().map(|word| word.to_string_lossy());
+        let remote = launch.reach.remote.as_ref();
         let deepest = &launch.levels[depth];
-        Ok(Run {
+        Run {
             workload: name(&case.workload),
             depth,
             variant: case.variant.to_string(),
-            vmm: name(&Vmm::Nestvm),
+            vmm: deepest.vmm.name().into(),
             transport: name(&deepest.transport),
             fp: name(&case.fp),
             vcpus: deepest.vcpus,
             sve_vl: measurement.sve_bits,
             kernel: stack.kernels()[depth].clone(),
             ops: case.ops,
-            ns_per_op: measurement.elapsed_ns as f64 / case.ops as f64,
+            ns_per_op: measurement.elapsed_ns as f64 / ops as f64,
             levels: levels.collect(),
-        })
+            block_size: blocks.map(|blocks| blocks.bytes),
+            queue_depth: blocks.map(|blocks| blocks.queue_depth),
+            bytes_per_op: workload::bytes_per_op(case.workload, case.blocks),
+            command: (case.workload == Workload::Command).then(|| shell_words::join(words)),
+            packages: packages.collect(),
+            vmm_version: Some(printable(&measurement.vmm.version)),
+            vmm_configuration: Some(measurement.vmm.configuration.clone()),
+            machine: remote.map(|remote| remote.destination.clone()),
+            patch: None,
+            timing: None,
+            case: None,
+        }
     }
 }

@@ -52,9 +52,13 @@ impl OutputFile {
         write().with_context(|| self.cannot_write())
     }
 
-    /// `None` for a device or a pipe, which must not be replaced.
+    /// Whether it is a device or a pipe, which must not be replaced.
+    pub fn is_stream(&self) -> bool {
+        self.0.metadata().is_ok_and(|existing| !existing.is_file())
+    }
+
     fn staging(&self) -> io::Result<Option<NamedTempFile>> {
-        if self.0.metadata().is_ok_and(|existing| !existing.is_file()) {
+        if self.is_stream() {
             return Ok(None);
         }
         tempfile::Builder::new()

@@ -3,12 +3,15 @@
 use std::path::Path;
 use std::{mem, process, thread};
 
-use anyhow::{Result, ensure};
-use nestvm_protocol::{Event, Guest, MARKS, Plan, Receiver, Rendezvous, Request, Sender};
+use anyhow::{Result, anyhow, ensure};
+use nestvm_protocol::{
+    Attachments, Event, Fixtures, Guest, MARKS, Plan, Receiver, Rendezvous, Request, Sender,
+};
 
 use crate::switches::Switchboard;
 use crate::uplink::Uplink;
 use crate::vm::Vm;
+use crate::workload::{boot, socket};
 
 /// Returns once the guest has stopped, having reported why.
 pub fn serve(guest: &Guest, guest_plan: &Plan, uplink: Uplink, directory: &Path) -> Result<()> {
@@ -19,9 +22,22 @@ pub fn serve(guest: &Guest, guest_plan: &Plan, uplink: Uplink, directory: &Path)
     let mut up = Receiver::new(link);
 
     if let Some(first) = up.receive()? {
+        let is_last = guest_plan.guests.is_empty();
+        let Attachments {
+            network, fixtures, ..
+        } = &guest_plan.attachments;
+        if is_last && fixtures.boots {
+            // That first boot was the warm-up.
+            let defaults = announce_defaults(&vm, level, &events)?;
+            events.send(&first)?;
+            return boot::serve(&vm.end()?, level, &defaults, Uplink { requests, events });
+        }
         let board = announce(&vm, guest, level, &events)?;
-        if let Some(network) = guest_plan.attachments.network {
+        if let Some(network) = *network {
             crate::network::pass_on(network, level)?;
+        }
+        if is_last {
+            start_servers(fixtures, &vm, level)?;
         }
         events.send(&first)?;
 
@@ -31,6 +47,7 @@ pub fn serve(guest: &Guest, guest_plan: &Plan, uplink: Uplink, directory: &Path)
         });
         let relay = UpwardRelay {
             level,
+            is_last,
             vm: &vm,
             board,
             down,
@@ -51,17 +68,42 @@ pub fn announce(
     level: usize,
     events: &Sender<Event>,
 ) -> Result<Switchboard> {
-    let board = Switchboard::of_vm(vm.pid());
+    let board = report(Switchboard::of_vm(vm.pid()), level, events)?;
+    if let Some(switches) = &guest.switches {
+        board.set(switches)?;
+    }
+    Ok(board)
+}
+
+/// Says which switches this level has for guests that do not exist yet.
+fn announce_defaults(vm: &Vm, level: usize, events: &Sender<Event>) -> Result<Switchboard> {
+    let defaults = match crate::init::owns_level() {
+        true => Switchboard::of_vm(vm.pid()).map(|board| board.of_future_vms()),
+        false => Err(anyhow!(
+            "a boot follows the host's defaults, which are left alone"
+        )),
+    };
+    report(defaults, level, events)
+}
+
+fn report(board: Result<Switchboard>, level: usize, events: &Sender<Event>) -> Result<Switchboard> {
     let switches = board
         .as_ref()
         .map(Switchboard::names)
         .map_err(ToString::to_string);
     events.send(&Event::Switchable { level, switches })?;
-    let board = board.unwrap_or_default();
-    if let Some(switches) = &guest.switches {
-        board.set(switches)?;
+    Ok(board.unwrap_or_default())
+}
+
+fn start_servers(fixtures: &Fixtures, vm: &Vm, level: usize) -> Result<()> {
+    if let Some(network) = fixtures.network {
+        crate::network::pass_on(network, level)?;
+        socket::serve_tcp(network)?;
     }
-    Ok(board)
+    if fixtures.vsock_server {
+        socket::serve_vsock(vm.machine().listener().try_clone()?);
+    }
+    Ok(())
 }
 
 fn relay_down(mut requests: Receiver<Request>, down: &Sender<Request>) {
@@ -75,6 +117,7 @@ fn relay_down(mut requests: Receiver<Request>, down: &Sender<Request>) {
 
 struct UpwardRelay<'a> {
     level: usize,
+    is_last: bool,
     vm: &'a Vm,
     board: Switchboard,
     down: Sender<Request>,
@@ -84,6 +127,7 @@ struct UpwardRelay<'a> {
 impl UpwardRelay<'_> {
     fn run(&self, up: &mut Receiver<Event>) -> Result<()> {
         let mut marks = Vec::new();
+        let mut record = None;
         while let Some(mut event) = up.receive()? {
             match &mut event {
                 Event::Rendezvous(Rendezvous::Switch(levels)) => {
@@ -95,7 +139,16 @@ impl UpwardRelay<'_> {
                     ensure!(marks.len() < MARKS, "the guest set too many marks");
                     marks.push(self.vm.counters()?);
                 }
-                Event::Measured(measurement) => measurement.marks.insert(0, mem::take(&mut marks)),
+                Event::Measured(measurement) => {
+                    measurement.marks.insert(0, mem::take(&mut marks));
+                    if self.is_last {
+                        // Asking another VMM for its version starts it, so ask once.
+                        let known = record
+                            .take()
+                            .map_or_else(|| self.vm.machine().record(), Ok)?;
+                        measurement.vmm = record.insert(known).clone();
+                    }
+                }
                 _ => {}
             }
             // Answering here keeps the outside world's timing out of an emulated measurement.

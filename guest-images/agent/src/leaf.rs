@@ -24,7 +24,7 @@ pub fn serve(attachments: &Attachments, mut uplink: Uplink) -> Result<()> {
             }
             Request::Measure(jobs) => {
                 for job in &jobs {
-                    measure::run(job, &mut uplink)?;
+                    measure::run(job, &attachments.fixtures, &mut uplink)?;
                 }
             }
             other => bail!("unexpected request {other:?}"),
@@ -37,10 +37,9 @@ fn take_up(attachments: &Attachments) -> Result<()> {
     if init::owns_level() {
         network::raise_loopback()?;
     }
-    attachments
-        .network
-        .into_iter()
-        .try_for_each(network::join)?;
+    if let Some(network) = attachments.network.or(attachments.fixtures.network) {
+        network::join(network)?;
+    }
     if let (Some(root), Some(disk)) = (attachments.root, attachments.disks.first()) {
         disks::enter_root(disk)?;
         if root == Root::Init {

@@ -4,12 +4,14 @@
 
 mod check;
 mod command;
+mod debugfs;
 mod disks;
 mod hypervisor;
 mod init;
 mod leaf;
 mod measure;
 mod network;
+mod program;
 mod sve;
 mod switches;
 mod uplink;
@@ -27,9 +29,12 @@ use uplink::Uplink;
 fn main() -> ExitCode {
     let args: Vec<_> = std::env::args_os().skip(1).collect();
     let outcome = match args.as_slice() {
+        [.., role] if role == workload::boot::PROBE_ROLE => workload::boot::probe(),
         _ if std::process::id() == 1 => init::run(&args),
         [role] if role == "checker" => check::checker::main(),
         [role, level] if role == "check-alone" => check::alone::main(&level.to_string_lossy()),
+        [role, fp] if role == workload::ping_pong::PARTNER_ROLE => workload::ping_pong::partner(fp),
+        [role] if role == "probe" => print_capabilities(),
         [role] if role == "guest" => serve(Uplink::vsock, &std::env::temp_dir()),
         [role] if role == "emulated-host" => serve(Uplink::serial_port, &std::env::temp_dir()),
         [role, directory] if role == "host" => serve(Uplink::stdio, &PathBuf::from(directory)),
@@ -42,6 +47,13 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+/// For a nestvm on another machine.
+fn print_capabilities() -> Result<()> {
+    let probe = nestvm_vmm::host::probe();
+    let probe = probe.map_err(|error| format!("{:#}", anyhow::Error::from(error)));
+    Ok(serde_json::to_writer(std::io::stdout(), &probe)?)
 }
 
 fn serve(connect: fn() -> Result<Uplink>, directory: &Path) -> Result<()> {

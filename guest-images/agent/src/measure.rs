@@ -2,41 +2,45 @@
 
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
-use nestvm_protocol::{Event, Job, MARKS, Measurement, Rendezvous, Request};
+use anyhow::{Context, Result, ensure};
+use nestvm_protocol::{Event, Fixtures, Job, MARKS, Measurement, Rendezvous, Request};
 
 use crate::uplink::Uplink;
 use crate::workload::{self, VectorUse};
 
-pub fn run(job: &Job, uplink: &mut Uplink) -> Result<()> {
+pub fn run(job: &Job, fixtures: &Fixtures, uplink: &mut Uplink) -> Result<()> {
     let vectors = VectorUse::new(job.fp)?;
-    let mut workload = workload::open(job.workload)?;
-    let mut operate = |ops| {
-        (0..ops).try_for_each(|_| {
-            vectors.touch();
-            workload.operate()
-        })
-    };
-
+    // By its answer, every hypervisor has also set up its side of the fixtures.
     rendezvous(Rendezvous::Switch(job.switches.clone()), uplink)?;
-    operate(job.warm_up_ops)?;
-    for _ in 1..MARKS {
-        rendezvous(Rendezvous::Mark, uplink)?;
-    }
-    let start = Instant::now();
-    operate(job.ops)?;
-    let elapsed = start.elapsed();
-    rendezvous(Rendezvous::Mark, uplink)?;
-
-    let measurement = Measurement {
-        elapsed_ns: elapsed.as_nanos().try_into()?,
-        sve_bits: crate::sve::longest(),
-        marks: Vec::new(),
-    };
+    let mut workload = workload::open(job, fixtures)?;
+    workload.run(job.warm_up_ops, vectors)?;
+    let (mut measurement, ()) = window(
+        || rendezvous(Rendezvous::Mark, uplink),
+        || workload.run(job.ops, vectors),
+    )?;
+    measurement.output = workload.finish().context("the work went wrong")?;
+    measurement.sve_bits = crate::sve::longest();
     Ok(uplink.events.send(&Event::Measured(measurement))?)
 }
 
-fn rendezvous(what: Rendezvous, uplink: &mut Uplink) -> Result<()> {
+/// Times `work`, between the last two of the marks.
+pub fn window<T>(
+    mut mark: impl FnMut() -> Result<()>,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<(Measurement, T)> {
+    (1..MARKS).try_for_each(|_| mark())?;
+    let start = Instant::now();
+    let outcome = work()?;
+    let elapsed = start.elapsed();
+    mark()?;
+    let measurement = Measurement {
+        elapsed_ns: elapsed.as_nanos().try_into()?,
+        ..Default::default()
+    };
+    Ok((measurement, outcome))
+}
+
+pub fn rendezvous(what: Rendezvous, uplink: &mut Uplink) -> Result<()> {
     uplink.events.send(&Event::Rendezvous(what))?;
     let answer = uplink.requests.receive()?;
     ensure!(

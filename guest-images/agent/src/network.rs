@@ -7,8 +7,10 @@ use std::fs;
 use std::net::Ipv4Addr;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use nestvm_protocol::Network;
+
+use crate::program;
 
 const UPLINK: &str = "eth0";
 
@@ -53,15 +55,7 @@ fn raise_uplink(network: Network, address: Ipv4Addr) -> Result<()> {
 }
 
 fn ip(words: &str) -> Result<()> {
-    let output = Command::new("ip")
-        .args(words.split(' '))
-        .output()
-        .context("cannot run ip; install iproute2")?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(
-        output.status.success(),
-        "`ip {words}` failed: {}",
-        complaint.trim()
-    );
-    Ok(())
+    program::output(Command::new("ip").args(words.split(' ')))
+        .map(drop)
+        .with_context(|| format!("`ip {words}`, from iproute2, failed"))
 }

@@ -2,15 +2,14 @@
 //! changed.
 
 use std::fs;
-use std::io::ErrorKind;
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use nestvm_protocol::Switches;
 
-const KVM_DEBUGFS: &str = "/sys/kernel/debug/kvm";
-const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
+use crate::debugfs;
+
+const PARAMETERS: &str = "/sys/module/kvm_arm/parameters";
 
 #[derive(Default)]
 pub struct Switchboard {
@@ -20,24 +19,8 @@ pub struct Switchboard {
 impl Switchboard {
     /// The switches of the VM in process `pid`. The error says why there are none, and the cure.
     pub fn of_vm(pid: u32) -> Result<Self> {
-        let vms = match fs::read_dir(KVM_DEBUGFS) {
-            Ok(vms) => vms,
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                bail!("it may not open {KVM_DEBUGFS}; run nestvm as root")
-            }
-            Err(error) => bail!("it cannot read {KVM_DEBUGFS} ({error}); mount debugfs"),
-        };
-        // KVM names each directory by the process's number in the initial namespace.
-        let namespace = fs::metadata("/proc/self/ns/pid").map(|file| file.ino());
-        ensure!(
-            namespace.unwrap_or(INITIAL_PID_NAMESPACE) == INITIAL_PID_NAMESPACE,
-            "a container cannot tell its VM from others; share the host's PID namespace"
-        );
-        let prefix = format!("{pid}-");
-        let options = vms
-            .flatten()
-            .find(|vm| vm.file_name().to_string_lossy().starts_with(&prefix))
-            .and_then(|vm| fs::read_dir(vm.path().join("nested_opts")).ok())
+        let options = fs::read_dir(debugfs::vm_directory(pid)?.join("nested_opts"))
+            .ok()
             .context("its kernel lacks the nestvm series")?;
         let files: Vec<(_, PathBuf)> = options
             .flatten()
@@ -48,6 +31,17 @@ impl Switchboard {
             opened.context("it may not write to debugfs; turn kernel lockdown off")?;
         }
         Ok(Self { files })
+    }
+
+    /// The same switches as every later VM of this level starts with them.
+    pub fn of_future_vms(&self) -> Self {
+        let parameter = |name: String| {
+            let path = format!("{PARAMETERS}/nested_{name}");
+            (name, path.into())
+        };
+        Self {
+            files: self.names().into_iter().map(parameter).collect(),
+        }
     }
 
     pub fn names(&self) -> Switches {

@@ -10,7 +10,10 @@ use nestvm_protocol::{Event, PRELOADED_REQUESTS, Receiver, Request, Sender};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, VsockAddr, connect, socket};
 
 /// Where a hypervisor's agent listens for its guest's.
-pub const VSOCK_PORT: u32 = 1024;
+pub const DEFAULT_VSOCK_PORT: u32 = 1024;
+
+/// Names another port. The kernel passes it on from its command line.
+pub const VSOCK_PORT_VARIABLE: &str = "NESTVM_PORT";
 
 /// The emulated machine's only virtio serial port.
 const SERIAL_PORT: &str = "/dev/vport0p1";
@@ -22,12 +25,7 @@ pub struct Uplink {
 
 impl Uplink {
     pub fn vsock() -> Result<Self> {
-        let (family, flags) = (AddressFamily::Vsock, SockFlag::SOCK_CLOEXEC);
-        let stream = socket(family, SockType::Stream, flags, None)
-            .context("cannot make a vsock socket; the kernel needs CONFIG_VIRTIO_VSOCKETS=y")?;
-        let hypervisor = VsockAddr::new(libc::VMADDR_CID_HOST, VSOCK_PORT);
-        connect(stream.as_raw_fd(), &hypervisor).context("cannot reach the level above")?;
-        Self::after_preloaded(stream.into())
+        Self::after_preloaded(dial_hypervisor()?)
     }
 
     pub fn serial_port() -> Result<Self> {
@@ -56,4 +54,16 @@ impl Uplink {
             events: Sender::new(stream),
         })
     }
+}
+
+/// A new vsock connection to the agent of the level above.
+pub fn dial_hypervisor() -> Result<File> {
+    let port =
+        std::env::var(VSOCK_PORT_VARIABLE).map_or(Ok(DEFAULT_VSOCK_PORT), |port| port.parse())?;
+    let (family, flags) = (AddressFamily::Vsock, SockFlag::SOCK_CLOEXEC);
+    let stream = socket(family, SockType::Stream, flags, None)
+        .context("cannot make a vsock socket; the kernel needs CONFIG_VIRTIO_VSOCKETS=y")?;
+    let hypervisor = VsockAddr::new(libc::VMADDR_CID_HOST, port);
+    connect(stream.as_raw_fd(), &hypervisor).context("cannot reach the level above")?;
+    Ok(stream.into())
 }

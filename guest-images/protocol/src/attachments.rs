@@ -1,9 +1,11 @@
-//! The user's disks and network, which every level hands on to the next.
+//! The disks, network and fixtures that every level hands on to the next.
 
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+
+use crate::Fixtures;
 
 /// Virtio disks are named by letter, and a PCI bus holds 32 devices.
 pub const MAX_DISKS: usize = 24;
@@ -15,6 +17,7 @@ pub struct Attachments {
     /// What the deepest level does with the first disk.
     pub root: Option<Root>,
     pub network: Option<Network>,
+    pub fixtures: Fixtures,
 }
 
 impl Attachments {
@@ -31,6 +34,7 @@ impl Attachments {
                 is_gateway: false,
                 ..network
             }),
+            fixtures: self.fixtures.clone(),
         }
     }
 }

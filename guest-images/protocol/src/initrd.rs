@@ -2,9 +2,10 @@
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use cpio::newc::{self, Builder};
+use walkdir::WalkDir;
 
 use crate::link::encode;
 use crate::{Plan, Request};
@@ -23,25 +24,8 @@ pub fn write_initrd(path: &Path, plan: &Plan, requests: &[Request]) -> io::Resul
 
     let mut plan = plan.clone();
     plan.attachments = plan.attachments.in_guest();
-    let initramfs = (!plan.guests.is_empty()).then_some(&mut plan.initramfs);
-    let kernels = plan.guests.iter_mut().map(|guest| &mut guest.kernel);
-    let mut stored: Vec<PathBuf> = Vec::new();
-    for image in initramfs.into_iter().chain(kernels) {
-        let known = stored.iter().position(|other| other == image);
-        let name = format!("{DIRECTORY}/image-{}", known.unwrap_or(stored.len()));
-        if known.is_none() {
-            let mut file = File::open(&*image)?;
-            let length = file.metadata()?.len();
-            append(&mut out, &name, 0o100_400, length, |entry| {
-                io::copy(&mut file, entry).map(drop)
-            })?;
-            stored.push(image.clone());
-        }
-        *image = name.into();
-    }
-    if plan.guests.is_empty() {
-        // A path of the caller's would make equal stacks differ.
-        plan.initramfs.clear();
+    for (source, name) in plan.relocate(Path::new(DIRECTORY)) {
+        append_copy(&mut out, &source, &format!("{DIRECTORY}/{name}"))?;
     }
 
     let mut frames = encode(&Request::Start(plan))?;
@@ -53,6 +37,26 @@ pub fn write_initrd(path: &Path, plan: &Plan, requests: &[Request]) -> io::Resul
         entry.write_all(&frames)
     })?;
     newc::trailer(out)?.flush()
+}
+
+fn append_copy(out: &mut BufWriter<File>, source: &Path, path: &str) -> io::Result<()> {
+    for item in WalkDir::new(source).sort_by_file_name() {
+        let item = item?;
+        let path = match item.depth() {
+            0 => path.into(),
+            _ => format!("{path}/{}", item.file_name().display()),
+        };
+        let mut file = File::open(item.path())?;
+        let metadata = file.metadata()?;
+        if metadata.is_dir() {
+            append(&mut *out, &path, 0o040_700, 0, |_| Ok(()))?;
+        } else {
+            append(&mut *out, &path, 0o100_500, metadata.len(), |entry| {
+                io::copy(&mut file, entry).map(drop)
+            })?;
+        }
+    }
+    Ok(())
 }
 
 fn append<W: Write>(

@@ -9,12 +9,14 @@ pub mod archive;
 mod attachments;
 pub mod check;
 mod initrd;
+mod job;
 mod link;
 mod message;
 mod plan;
 
 pub use attachments::*;
 pub use initrd::{PRELOADED_REQUESTS, write_initrd};
+pub use job::*;
 pub use link::{CHUNK_BYTES, ChunkReader, ChunkWriter, Receiver, Sender};
 pub use message::*;
 pub use nestvm_vmm::stats::TrapCounters;

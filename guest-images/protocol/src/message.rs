@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::check::CheckEvent;
-use crate::{Plan, Switches, TrapCounters};
+use crate::{Job, Measurement, Plan, Rendezvous, Switches};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
@@ -18,7 +18,7 @@ pub enum Request {
     Run(Run),
     Chunk(Chunk),
     Resize(WindowSize),
-    /// Answered by one `Event::Measured` per job.
+    /// Answered by one `Event::Measured` per window of each job.
     Measure(Vec<Job>),
     /// Every hypervisor has acted on an `Event::Rendezvous`, or a `CheckEvent::Ready`.
     Resume,
@@ -93,58 +93,3 @@ pub struct WindowSize {
     pub rows: u16,
     pub columns: u16,
 }
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Job {
-    pub workload: Workload,
-    pub fp: FpUse,
-    pub warm_up_ops: u64,
-    pub ops: u64,
-    /// One entry per hypervisor, L0 first.
-    pub switches: Vec<Switches>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "kebab-case")]
-pub enum Workload {
-    /// One device register write, handled by the last VMM
-    Mmio,
-    /// One random 4 KiB O_DIRECT read, verified
-    BlkRead,
-}
-
-impl Workload {
-    pub fn needs_disk(self) -> bool {
-        self == Self::BlkRead
-    }
-}
-
-/// The vector registers that a workload touches between operations.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum FpUse {
-    None,
-    Fpsimd,
-    Sve,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Rendezvous {
-    /// Set the switches. One entry per hypervisor, L0 first.
-    Switch(Vec<Switches>),
-    /// Read the counters.
-    Mark,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Measurement {
-    pub elapsed_ns: u64,
-    /// The longest vector of the level that did the work.
-    pub sve_bits: Option<u16>,
-    /// Each hypervisor's counters at each mark, L0 first. The operations lie between the last
-    /// two marks. The windows before them are empty, and give the cost of marking.
-    pub marks: Vec<Vec<TrapCounters>>,
-}
-
-/// The number of marks in a measurement: three empty windows and the real one.
-pub const MARKS: usize = 5;

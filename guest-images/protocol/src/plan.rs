@@ -1,7 +1,8 @@
 //! The shape of a stack, as seen from one of its levels.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::mem;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +38,37 @@ impl Plan {
         };
         Some((guest, plan))
     }
+
+    /// Renames the plan's files for a level that will have copies of them in `directory`. Returns
+    /// each file or flat directory with the name of its copy.
+    pub fn relocate(&mut self, directory: &Path) -> Vec<(PathBuf, String)> {
+        if self.guests.is_empty() {
+            // A path of the caller's would make equal stacks differ.
+            self.initramfs.clear();
+        }
+        let mut paths = Vec::from_iter((!self.guests.is_empty()).then_some(&mut self.initramfs));
+        for guest in &mut self.guests {
+            paths.push(&mut guest.kernel);
+            if let Vmm::Qemu(path) | Vmm::Firecracker(path) | Vmm::CloudHypervisor(path) =
+                &mut guest.vmm
+            {
+                paths.push(path);
+            }
+        }
+        if let Some(installer) = &mut self.attachments.fixtures.installer {
+            paths.push(&mut installer.mkfs);
+            paths.extend(&mut installer.packages);
+        }
+
+        let mut copies: Vec<(PathBuf, String)> = Vec::new();
+        for path in paths {
+            let known = copies.iter().position(|(source, _)| source == path);
+            let name = format!("image-{}", known.unwrap_or(copies.len()));
+            let source = mem::replace(path, directory.join(&name));
+            copies.extend(known.is_none().then_some((source, name)));
+        }
+        copies
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -49,10 +81,21 @@ pub struct Guest {
     pub entry: Entry,
     pub sve: SveLength,
     pub transport: Transport,
+    pub vmm: Vmm,
     /// Whether to attach the disk that block workloads use.
     pub scratch_disk: bool,
     /// What the guest's hypervisor switches on for it. `None` keeps the kernel's defaults.
     pub switches: Option<Switches>,
+}
+
+/// The program that runs a guest. Paths are on the level that holds the plan.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Vmm {
+    Nestvm,
+    /// A directory with QEMU as its `program`, a `loader` and libraries.
+    Qemu(PathBuf),
+    Firecracker(PathBuf),
+    CloudHypervisor(PathBuf),
 }
 
 /// The exception level at which a guest starts.

@@ -5,31 +5,18 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use nestvm_protocol::{Attachments, COMMON_BOOT_ARGS, Entry, NESTED_BOOT_ARG, SveLength};
+use nestvm_protocol::{COMMON_BOOT_ARGS, Entry, NESTED_BOOT_ARG, SveLength};
 
 use super::{Host, Publish, Reach};
-use crate::stack::Level;
+use crate::stack::{Launch, Level};
 
-const QEMU: &str = "qemu-system-aarch64";
+pub const QEMU: &str = "qemu-system-aarch64";
 /// The first release with FEAT_NV2.
 const OLDEST_MAJOR_VERSION: u32 = 9;
 pub const DEFAULT_SVE_BITS: u16 = 256;
 
-pub struct Machine<'a> {
-    pub level: &'a Level,
-    pub kernel: &'a Path,
-    pub initrd: &'a Path,
-    pub console: &'a Path,
-    pub attachments: &'a Attachments,
-    pub published: &'a [Publish],
-    /// Makes a run repeat exactly. The price is a clock that leaps ahead whenever the machine is
-    /// idle, and a date that is always the same.
-    pub repeatable: bool,
-    pub clock_shift: u8,
-}
-
-/// The link to the agent must be a socket on standard input.
-pub fn command(machine: &Machine) -> Command {
+/// The link to the agent is a socket on standard input, or on another machine the standard streams.
+pub fn command(launch: &Launch, kernel: &Path, initrd: &Path, console: &Path) -> Command {
     let Level {
         vcpus,
         memory_mib,
@@ -37,7 +24,7 @@ pub fn command(machine: &Machine) -> Command {
         entry,
         sve,
         ..
-    } = machine.level;
+    } = &launch.levels[0];
     let sve = match sve {
         SveLength::Off => "sve=off,sme=off".into(),
         SveLength::Longest | SveLength::Half => format!("sve-max-vq={}", DEFAULT_SVE_BITS / 128),
@@ -48,17 +35,24 @@ pub fn command(machine: &Machine) -> Command {
     } else {
         NESTED_BOOT_ARG
     };
-    let mut console = OsString::from("file:");
-    console.push(machine.console);
+    let mut serial = OsString::from("file:");
+    serial.push(console);
+    let link = match launch.reach.remote {
+        None => "socket,id=link,fd=0",
+        Some(_) => "stdio,id=link,signal=off",
+    };
 
-    // Without instruction counting, L3 cannot keep up with its own timer ticks.
-    let (board, sleep, fixed): (_, _, &[_]) = if machine.repeatable {
+    let (board, sleep, fixed): (_, _, &[_]) = if launch.repeatable {
         let fixed = &["-seed", "1", "-rtc", "base=2026-01-01,clock=vm"];
         (",dtb-randomness=off", "off", fixed)
     } else {
         ("", "on", &[])
     };
-    let clock = format!("shift={},sleep={sleep}", machine.clock_shift);
+    // Without instruction counting, L3 cannot keep up with its own timer ticks.
+    let clock = format!("shift={},sleep={sleep}", launch.clock_shift);
+    let clock = ["-icount", &clock]
+        .into_iter()
+        .filter(|_| !launch.real_time);
 
     let mut command = Command::new(QEMU);
     command
@@ -76,28 +70,29 @@ pub fn command(machine: &Machine) -> Command {
         // With 52-bit addresses, KVM takes seconds to tear down a nested guest's page tables.
         .args(["-cpu", &format!("max,pauth-impdef=on,lpa2=off,{sve}")])
         .args(["-smp", &vcpus.to_string(), "-m", &memory_mib.to_string()])
-        .args(["-icount", &clock])
+        .args(clock)
         .args(fixed)
         .arg("-serial")
-        .arg(console)
-        .args(["-chardev", "socket,id=link,fd=0"])
+        .arg(serial)
+        .args(["-chardev", link])
         // An ioeventfd would hand requests to another thread, at a time that does not repeat.
         .args(["-device", "virtio-serial-pci,max_ports=2,ioeventfd=off"])
         .args(["-device", "virtserialport,chardev=link,nr=1"])
         .arg("-kernel")
-        .arg(machine.kernel)
+        .arg(kernel)
         .arg("-initrd")
-        .arg(machine.initrd)
+        .arg(initrd)
         .arg("-append")
         .arg(format!(
             "console=ttyAMA0 {COMMON_BOOT_ARGS} {mode} {boot_args} -- emulated-host"
         ));
-    attach(machine, &mut command);
+    attach(launch, &mut command);
     command
 }
 
-fn attach(machine: &Machine, command: &mut Command) {
-    for (index, disk) in machine.attachments.disks.iter().enumerate() {
+fn attach(launch: &Launch, command: &mut Command) {
+    let attachments = &launch.plan.attachments;
+    for (index, disk) in attachments.disks.iter().enumerate() {
         let is_device = disk.path.metadata().is_ok_and(|found| !found.is_file());
         let driver = if is_device { "host_device" } else { "file" };
         let read_only = if disk.read_only { "on" } else { "off" };
@@ -117,7 +112,7 @@ fn attach(machine: &Machine, command: &mut Command) {
             &format!("virtio-blk-pci,drive=disk{index},werror=report"),
         ]);
     }
-    if let Some(network) = machine.attachments.network {
+    if let Some(network) = attachments.network {
         let forward = |port: &Publish| {
             format!(
                 ",hostfwd=tcp:{}-{}:{}",
@@ -126,7 +121,7 @@ fn attach(machine: &Machine, command: &mut Command) {
                 port.guest_port
             )
         };
-        let forwards: String = machine.published.iter().map(forward).collect();
+        let forwards: String = launch.published.iter().map(forward).collect();
         command.args(["-netdev", &format!("user,id=net,ipv6=off{forwards}")]);
         command.args(["-device", "virtio-net-pci,netdev=net,romfile="]);
     }
@@ -144,7 +139,7 @@ pub fn reach() -> Reach {
     )
 }
 
-fn assess(banner: Option<String>) -> Reach {
+pub fn assess(banner: Option<String>) -> Reach {
     let unusable = |description: &str, cause: &str| {
         let cure =
             "install QEMU 9.0 or later (Debian: qemu-system-arm, from backports on Debian 12)";

@@ -10,7 +10,13 @@ use nestvm_vmm::host::{HostCapabilities, ProbeError, probe};
 
 use super::{Host, Reach};
 
-const HUGE_PAGES: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
+pub const HUGE_PAGES: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
+
+/// What KVM offers, or why there is none and the cure.
+pub type Probe = Result<HostCapabilities, String>;
+
+const DESCRIPTION: &str = "this machine's KVM";
+const ELSEWHERE: &str = "use --host emulator";
 
 pub fn command(agent: &Path, directory: &Path) -> Command {
     let mut command = Command::new(agent);
@@ -40,25 +46,30 @@ pub fn free_network() -> Result<Network> {
 
 pub fn reach() -> Reach {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
-    assess(probe(), &read("/proc/cmdline"), &read(HUGE_PAGES))
+    let kvm = match probe() {
+        Err(error @ ProbeError::NotArm64) => return absent(&error.to_string()),
+        kvm => kvm.map_err(|error| format!("{:#}", anyhow::Error::from(error))),
+    };
+    assess(kvm, &read("/proc/cmdline"), &read(HUGE_PAGES))
 }
 
-fn assess(kvm: Result<HostCapabilities, ProbeError>, boot_args: &str, huge_pages: &str) -> Reach {
-    let description = "this machine's KVM";
+/// A machine that cannot even run the agent.
+pub fn absent(cause: &str) -> Reach {
+    Reach::limited(Host::Kvm, DESCRIPTION, None, cause, ELSEWHERE)
+}
+
+pub fn assess(kvm: Probe, boot_args: &str, huge_pages: &str) -> Reach {
     let limited =
-        |depth, cause: &str, cure: &str| Reach::limited(Host::Kvm, description, depth, cause, cure);
-    let elsewhere = "use --host emulator";
+        |depth, cause: &str, cure: &str| Reach::limited(Host::Kvm, DESCRIPTION, depth, cause, cure);
     let asked_for_nesting = boot_args
         .split_whitespace()
         .any(|word| word.replace('_', "-") == NESTED_BOOT_ARG);
     match kvm {
-        Err(error @ ProbeError::NotArm64) => limited(None, &error.to_string(), elsewhere),
-        Err(error) => {
-            let message = format!("{:#}", anyhow::Error::from(error));
-            let (cause, cure) = message.split_once("; ").unwrap_or((&message, elsewhere));
+        Err(message) => {
+            let (cause, cure) = message.split_once("; ").unwrap_or((&message, ELSEWHERE));
             limited(Some(0), cause, cure)
         }
-        Ok(kvm) if !kvm.gicv3 => limited(Some(0), "KVM cannot give guests a GICv3", elsewhere),
+        Ok(kvm) if !kvm.gicv3 => limited(Some(0), "KVM cannot give guests a GICv3", ELSEWHERE),
         Ok(kvm) if !kvm.el2 && asked_for_nesting => limited(
             Some(1),
             "KVM offers no EL2 although it was asked to, so the processor lacks FEAT_NV2 or \
@@ -78,7 +89,7 @@ fn assess(kvm: Result<HostCapabilities, ProbeError>, boot_args: &str, huge_pages
                 &format!("as root, write madvise to {HUGE_PAGES}"),
             )
         },
-        Ok(_) => Reach::unlimited(Host::Kvm, description),
+        Ok(_) => Reach::unlimited(Host::Kvm, DESCRIPTION),
     }
 }
 
@@ -101,8 +112,20 @@ mod tests {
             "madvise [never]",
         );
         for (kvm, boot_args, huge_pages, depth, expected) in [
-            (Err(ProbeError::NoPermission), nested, on, 0, "group"),
-            (Err(ProbeError::NoKvm), nested, on, 0, "CONFIG_KVM"),
+            (
+                Err(ProbeError::NoPermission.to_string()),
+                nested,
+                on,
+                0,
+                "group",
+            ),
+            (
+                Err(ProbeError::NoKvm.to_string()),
+                nested,
+                on,
+                0,
+                "CONFIG_KVM",
+            ),
             (kvm(false, false), nested, on, 0, "GICv3"),
             (
                 kvm(true, false),

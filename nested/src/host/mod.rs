@@ -2,24 +2,26 @@
 
 mod emulator;
 mod kvm;
+mod place;
 mod process;
 mod publish;
+mod ssh;
 
 use std::fmt;
 
 use anyhow::{Result, bail};
 use nestvm_protocol::Network;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 pub use emulator::DEFAULT_SVE_BITS;
+pub use place::Place;
 pub use process::HostProcess;
 pub use publish::Publish;
 
 /// The deepest stack known to boot anywhere.
 const PRACTICAL_DEPTH: usize = 3;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
 pub enum HostChoice {
     /// This machine's KVM if it offers EL2, else the emulator
     #[default]
@@ -71,6 +73,9 @@ pub struct Reach {
     /// Past `max_depth`, a stack is slow rather than impossible.
     #[serde(skip)]
     may_be_exceeded: bool,
+    /// `None` for this machine.
+    #[serde(skip)]
+    pub remote: Option<ssh::Remote>,
 }
 
 impl Reach {
@@ -88,6 +93,7 @@ impl Reach {
             cause: cause.into(),
             cure: cure.into(),
             may_be_exceeded: false,
+            remote: None,
         }
     }
 
@@ -109,19 +115,32 @@ impl Reach {
         match self.max_depth {
             Some(max_depth) if depth <= max_depth => Ok(None),
             _ if self.may_be_exceeded => Ok(Some(format!("L{depth} may never come up: {cause}"))),
-            _ => bail!("the {host} host cannot run depth {depth}: {cause}; {cure}"),
+            _ => {
+                let remote = self.remote.as_ref();
+                let place = remote.map(|remote| format!(" on {}", remote.destination));
+                let place = place.unwrap_or_default();
+                bail!("the {host} host{place} cannot run depth {depth}: {cause}; {cure}")
+            }
         }
     }
 }
 
 /// What the chosen host can do, and the host that `auto` passed over for it.
 pub fn choose(choice: HostChoice) -> (Reach, Option<Reach>) {
+    between(choice, kvm::reach, emulator::reach)
+}
+
+fn between(
+    choice: HostChoice,
+    kvm: impl FnOnce() -> Reach,
+    emulator: impl FnOnce() -> Reach,
+) -> (Reach, Option<Reach>) {
     match choice {
-        HostChoice::Kvm => (kvm::reach(), None),
-        HostChoice::Emulator => (emulator::reach(), None),
-        HostChoice::Auto => match kvm::reach() {
+        HostChoice::Kvm => (kvm(), None),
+        HostChoice::Emulator => (emulator(), None),
+        HostChoice::Auto => match kvm() {
             kvm if kvm.max_depth > Some(1) => (kvm, None),
-            kvm => (emulator::reach(), Some(kvm)),
+            kvm => (emulator(), Some(kvm)),
         },
     }
 }

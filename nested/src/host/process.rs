@@ -1,14 +1,15 @@
 //! The process that holds a whole stack.
 
 use std::fs::{self, File};
+use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
-use std::process::Child;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
 
 use anyhow::{Context, Result};
-use nestvm_protocol::{Request, Sender, write_initrd};
+use nestvm_protocol::{Plan, Request, Sender, write_initrd};
 use rustix::io::Errno;
 use rustix::process::{
     Pid, Signal, WaitOptions, getpid, kill_process_group, set_child_subreaper,
@@ -16,16 +17,30 @@ use rustix::process::{
 };
 use tempfile::TempDir;
 
-use super::{Host, emulator, kvm};
+use super::ssh::{self, Remote};
+use super::{emulator, kvm};
 use crate::stack::Launch;
 
 const ERRORS: &str = "errors";
+const INITRD: &str = "initrd";
+const QUOTED_LINES: usize = 5;
 
 /// Dropping it ends every level and removes every temporary file.
 pub struct HostProcess {
-    host: Host,
+    name: &'static str,
     child: Child,
-    directory: TempDir,
+    errors: PathBuf,
+    _directory: TempDir,
+}
+
+/// How L0 is started.
+struct Start {
+    name: &'static str,
+    command: Command,
+    /// Whether it answers on standard output, rather than on the socket that is its input.
+    answers_on_stdout: bool,
+    /// What it must be sent before anything else.
+    input: Option<File>,
 }
 
 impl HostProcess {
@@ -38,45 +53,27 @@ impl HostProcess {
         console: &Path,
     ) -> Result<(Self, UnixStream)> {
         let directory = tempfile::Builder::new().prefix("nestvm-").tempdir()?;
-        let (link, far_end) = UnixStream::pair()?;
-        let errors = File::create(directory.path().join(ERRORS))?;
-        let mut command = match &launch.emulated_kernel {
-            Some(kernel) => {
-                // Requests that arrive in the initrd arrive at the same instruction every time.
-                let initrd = directory.path().join("initrd");
-                write_initrd(&initrd, &launch.plan, requests)
-                    .with_context(|| format!("cannot write {}", initrd.display()))?;
-                let mut command = emulator::command(&emulator::Machine {
-                    level: &launch.levels[0],
-                    kernel,
-                    initrd: &initrd,
-                    console,
-                    attachments: &launch.plan.attachments,
-                    published: &launch.published,
-                    repeatable: launch.repeatable,
-                    clock_shift: launch.clock_shift,
-                });
-                command.stdout(errors.try_clone()?);
-                command
-            }
-            None => {
-                if let Some(network) = launch.plan.attachments.network {
-                    launch
-                        .published
-                        .iter()
-                        .try_for_each(|port| port.relay_to(network.deepest()))?;
-                }
-                // The agent's VMM then becomes our child when the agent dies, and can be waited for.
-                set_child_subreaper(Some(getpid()))?;
-                let mut command = kvm::command(&launch.agent, directory.path());
-                command.stdout(OwnedFd::from(far_end.try_clone()?));
-                command
-            }
+        let (start, errors) = match &launch.reach.remote {
+            Some(remote) => (
+                over_ssh(remote, launch, requests, directory.path())?,
+                console.into(),
+            ),
+            None => (
+                here(launch, requests, directory.path(), console)?,
+                directory.path().join(ERRORS),
+            ),
+        };
+        let (mut link, far_end) = UnixStream::pair()?;
+        let stderr = File::create(&errors)?;
+        let mut command = start.command;
+        match start.answers_on_stdout {
+            true => command.stdout(OwnedFd::from(far_end.try_clone()?)),
+            false => command.stdout(stderr.try_clone()?),
         };
         // In a group of its own, it misses Ctrl-C, so nestvm can say what was interrupted.
         command
             .stdin(OwnedFd::from(far_end))
-            .stderr(errors)
+            .stderr(stderr)
             .process_group(0);
         // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
@@ -85,18 +82,15 @@ impl HostProcess {
             .with_context(|| format!("cannot start {}", command.get_program().display()))?;
         drop(command);
 
-        let host = launch.reach.host;
         let process = Self {
-            host,
+            name: start.name,
             child,
-            directory,
+            errors,
+            _directory: directory,
         };
-        if host == Host::Kvm {
-            let sender = Sender::new(link.try_clone()?);
-            sender.send(&Request::Start(launch.plan.clone()))?;
-            requests
-                .iter()
-                .try_for_each(|request| sender.send(request))?;
+        if let Some(mut input) = start.input {
+            // If the process has gone, the link's end reports it, with the cause.
+            let _ = io::copy(&mut input, &mut link);
         }
         Ok((process, link))
     }
@@ -104,18 +98,94 @@ impl HostProcess {
     /// Says why the link has closed.
     pub fn cause_of_death(&mut self) -> Result<String> {
         let status = self.child.wait()?;
-        let errors = fs::read(self.directory.path().join(ERRORS))?;
-        let name = if self.host == Host::Kvm {
-            "its agent"
-        } else {
-            "the emulator"
-        };
-        Ok(match String::from_utf8_lossy(&errors).trim() {
-            "" if status.success() => "it powered off or rebooted".into(),
-            "" => format!("{name} ended with {status}"),
-            errors => errors.into(),
+        let errors = fs::read(&self.errors)?;
+        let errors = String::from_utf8_lossy(&errors);
+        let lines: Vec<_> = errors.trim().lines().collect();
+        Ok(match lines[lines.len().saturating_sub(QUOTED_LINES)..] {
+            [] if status.success() => "it powered off or rebooted".into(),
+            [] => format!("{} ended with {status}", self.name),
+            ref last => last.join("\n"),
         })
     }
+}
+
+fn here(launch: &Launch, requests: &[Request], directory: &Path, console: &Path) -> Result<Start> {
+    if let Some(kernel) = &launch.emulated_kernel {
+        let initrd = initrd_in(directory, launch, requests)?;
+        return Ok(Start {
+            name: "the emulator",
+            command: emulator::command(launch, kernel, &initrd, console),
+            answers_on_stdout: false,
+            input: None,
+        });
+    }
+    if let Some(network) = launch.plan.attachments.network {
+        let mut ports = launch.published.iter();
+        ports.try_for_each(|port| port.relay_to(network.deepest()))?;
+    }
+    // The agent's VMM then becomes our child when the agent dies, and can be waited for.
+    set_child_subreaper(Some(getpid()))?;
+    let input = directory.join(ssh::FIRST_INPUT);
+    write_requests(&input, launch.plan.clone(), requests)?;
+    Ok(Start {
+        name: "its agent",
+        command: kvm::command(&launch.agent, directory),
+        answers_on_stdout: true,
+        input: Some(File::open(input)?),
+    })
+}
+
+fn over_ssh(
+    remote: &Remote,
+    launch: &Launch,
+    requests: &[Request],
+    directory: &Path,
+) -> Result<Start> {
+    let there = remote.directory(directory);
+    let input = directory.join(ssh::FIRST_INPUT);
+    let mut items = vec![(input.clone(), ssh::FIRST_INPUT.to_owned())];
+    let mut send = |path: &Path, name: &str| {
+        items.push((path.into(), name.into()));
+        there.join(name)
+    };
+    let program = if let Some(kernel) = &launch.emulated_kernel {
+        File::create(&input)?;
+        let initrd = send(&initrd_in(directory, launch, requests)?, INITRD);
+        let console = there.join(ssh::CONSOLE);
+        emulator::command(launch, &send(kernel, "kernel"), &initrd, &console)
+    } else {
+        // The agent looks for the VMM beside itself.
+        send(&launch.agent.with_file_name("nestvm-vmm"), "nestvm-vmm");
+        let agent = send(&launch.agent, "nestvm-agent");
+        let mut plan = launch.plan.clone();
+        items.extend(plan.relocate(&there));
+        write_requests(&input, plan, requests)?;
+        kvm::command(&agent, &there)
+    };
+    let upload = ssh::upload(&items).context("cannot gather the images to upload")?;
+    Ok(Start {
+        name: "ssh",
+        command: remote.command(&there, upload.metadata()?.len(), &program),
+        answers_on_stdout: true,
+        input: Some(upload),
+    })
+}
+
+/// Requests that arrive in the initrd arrive at the same instruction every time.
+fn initrd_in(directory: &Path, launch: &Launch, requests: &[Request]) -> Result<PathBuf> {
+    let initrd = directory.join(INITRD);
+    write_initrd(&initrd, &launch.plan, requests)
+        .with_context(|| format!("cannot write {}", initrd.display()))?;
+    Ok(initrd)
+}
+
+fn write_requests(path: &Path, plan: Plan, requests: &[Request]) -> Result<()> {
+    let write = || {
+        let sender = Sender::new(File::create(path)?);
+        sender.send(&Request::Start(plan))?;
+        requests.iter().try_for_each(|request| sender.send(request))
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
 }
 
 impl Drop for HostProcess {

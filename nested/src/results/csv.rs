@@ -25,6 +25,10 @@ struct Line {
     quantity: &'static str,
     name: String,
     per_op: f64,
+    block_size: Option<u32>,
+    queue_depth: Option<u32>,
+    command: Option<String>,
+    patch: Option<String>,
 }
 
 pub fn render(files: &[Results]) -> Result<String> {
@@ -52,8 +56,21 @@ pub fn render(files: &[Results]) -> Result<String> {
             quantity: "ns",
             name: String::new(),
             per_op: run.ns_per_op,
+            block_size: run.block_size,
+            queue_depth: run.queue_depth,
+            command: run.command.as_deref().map(text),
+            patch: run.patch.as_deref().map(text),
         };
         out.serialize(&time)?;
+        let samples = run.timing.iter().flat_map(|timing| &timing.samples_ns);
+        for (number, sample) in (1..).zip(samples) {
+            out.serialize(Line {
+                quantity: "sample_ns",
+                name: format!("{number}"),
+                per_op: *sample,
+                ..time.clone()
+            })?;
+        }
         for level in &run.levels {
             let counts = &level.counts;
             let line = |quantity, name: &str, per_op| Line {

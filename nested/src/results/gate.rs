@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Result, ensure};
 use comfy_table::CellAlignment;
 
-use super::tables::{Grid, changes, percent};
+use super::tables::{Grid, changes, is_noise, percent};
 use super::view::sections;
 use super::{Results, Run};
 
@@ -23,7 +23,8 @@ fn identity(run: &Run) -> impl Eq + std::hash::Hash {
         &run.transport,
         &run.fp,
     ];
-    (names, run.depth, run.vcpus, run.sve_vl)
+    let work = (run.block_size, run.queue_depth, &run.command, &run.patch);
+    (names, run.depth, run.vcpus, run.sve_vl, work)
 }
 
 pub fn judge(files: &[Results], baseline: &Results, limit_percent: f64) -> Result<Verdict> {
@@ -32,6 +33,10 @@ pub fn judge(files: &[Results], baseline: &Results, limit_percent: f64) -> Resul
             .iter()
             .all(|file| file.environment.clock == baseline.environment.clock),
         "virtual and wall-clock times cannot be compared; take the baseline on the same host"
+    );
+    ensure!(
+        (files.iter()).all(|file| file.environment.host == baseline.environment.host),
+        "emulated and real times cannot be compared; take the baseline on the same host"
     );
     let before: HashMap<_, _> = baseline
         .runs
@@ -55,19 +60,18 @@ pub fn judge(files: &[Results], baseline: &Results, limit_percent: f64) -> Resul
         .into_iter()
         .flat_map(|section| section.groups);
     for row in groups.flat_map(|group| group.rows) {
-        let changes = before
-            .get(&identity(row.run))
-            .map(|before| changes(before, row.run));
-        let worse = changes
-            .iter()
-            .flatten()
-            .flatten()
-            .any(|change| *change > limit_percent);
+        let before = before.get(&identity(row.run));
+        let changes = before.map(|before| changes(before, row.run));
+        let [slower, more_traps] =
+            (changes.unwrap_or_default()).map(|change| change > Some(limit_percent));
+        let noise = before.is_some_and(|before| is_noise(before, row.run));
+        let worse = more_traps || (slower && !noise);
         compared += usize::from(changes.is_some());
         regressions += usize::from(worse);
         let verdict = match changes {
             None => "not in the baseline",
             Some(_) if worse => "REGRESSED",
+            Some(_) if slower => "no significant difference",
             Some(_) => "ok",
         };
         let mut cells = vec![

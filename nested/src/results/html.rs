@@ -4,7 +4,7 @@ use anyhow::Result;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::plot::{css_colour, traps_by_depth};
-use super::tables::{Grid, summary, traps};
+use super::tables::{Grid, spread, summary, traps};
 use super::view::{Group, Row, figure, gather, ranked, sections};
 use super::{Clock, Results};
 
@@ -52,6 +52,7 @@ fn workload(group: &Group, clock: Clock) -> Result<Markup> {
     Ok(html! {
         h3 { (group.title) }
         (table(&summary(group, clock)))
+        @if let Some(grid) = spread(group) { (table(&grid)) }
         div.overview {
             figure {
                 (PreEscaped(traps_by_depth(&series)?))
@@ -77,6 +78,9 @@ fn workload(group: &Group, clock: Clock) -> Result<Markup> {
             details open[index + 1 == group.rows.len()] {
                 summary { "Each level's traps at depth " (row.run.depth) ", " (row.label) }
                 div.panels { (levels(row, &colour(row))) }
+                @if let Some(configuration) = &row.run.vmm_configuration {
+                    p { (row.run.vmm) ": " code { (configuration) } }
+                }
             }
         }
     })

@@ -5,6 +5,7 @@ pub mod gate;
 pub mod html;
 mod plot;
 mod read;
+pub mod statistics;
 pub mod tables;
 mod view;
 pub mod window;
@@ -13,7 +14,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::host::{Host, Reach};
+use crate::host::Reach;
+use statistics::Timing;
 
 const FORMAT: u32 = 1;
 
@@ -34,7 +36,7 @@ impl Results {
     }
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Environment {
     pub host: String,
     #[serde(default)]
@@ -47,15 +49,14 @@ pub struct Environment {
 }
 
 impl Environment {
-    pub fn of(reach: &Reach, first: &Run) -> Self {
+    /// The hosts must be of one kind. The kernel is left open.
+    pub fn of(hosts: &[Reach], clock: Clock) -> Self {
+        let descriptions: Vec<_> = hosts.iter().map(|host| &*host.description).collect();
         Self {
-            host: reach.host.to_string(),
-            host_description: reach.description.clone(),
-            clock: match reach.host {
-                Host::Kvm => Clock::Wall,
-                Host::Emulator => Clock::Virtual,
-            },
-            kernel: first.kernel.clone(),
+            host: hosts[0].host.to_string(),
+            host_description: descriptions.join(", "),
+            clock,
+            kernel: String::new(),
             nestvm: env!("CARGO_PKG_VERSION").into(),
         }
     }
@@ -93,6 +94,32 @@ pub struct Run {
     pub kernel: String,
     pub ops: u64,
     pub ns_per_op: f64,
+    /// On a wall clock. `ns_per_op` and the counts are then means over its repetitions.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timing: Option<Timing>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub block_size: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub queue_depth: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bytes_per_op: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub packages: Vec<String>,
+    /// The file names of the user's patches, if the kernel has them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub patch: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vmm_version: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vmm_configuration: Option<String>,
+    /// The ssh destination that ran it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub machine: Option<String>,
+    /// What `--resume` knows it by.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub case: Option<String>,
     /// One entry per hypervisor, L0 first.
     pub levels: Vec<LevelCost>,
 }
@@ -100,6 +127,33 @@ pub struct Run {
 impl Run {
     pub fn l0(&self) -> &Counts {
         &self.levels[0].counts
+    }
+
+    /// Makes the mean of `earlier` measurements the mean of those and `next`.
+    pub fn average_in(&mut self, next: &Self, earlier: u64) {
+        let mix = |mean: &mut f64, next: f64| *mean += (next - *mean) / (earlier + 1) as f64;
+        mix(&mut self.ns_per_op, next.ns_per_op);
+        for (mean, next) in self.levels.iter_mut().zip(&next.levels) {
+            let (mean, next) = (&mut mean.counts, &next.counts);
+            mix(&mut mean.traps_per_op, next.traps_per_op);
+            for (means, rates) in [
+                (&mut mean.by_class, &next.by_class),
+                (&mut mean.by_sysreg, &next.by_sysreg),
+                (&mut mean.events, &next.events),
+            ] {
+                for name in rates.keys() {
+                    means.entry(name.clone()).or_default();
+                }
+                for (name, mean) in means {
+                    mix(mean, rates.get(name).copied().unwrap_or(0.0));
+                }
+            }
+        }
+    }
+
+    /// How the time of `after` differs from this run's, if both were repeated.
+    fn difference_to(&self, after: &Self) -> Option<statistics::Difference> {
+        self.timing.as_ref()?.difference_to(after.timing.as_ref()?)
     }
 }
 

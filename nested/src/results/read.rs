@@ -37,6 +37,10 @@ impl Results {
             if run.kernel.is_empty() {
                 run.kernel.clone_from(&results.environment.kernel);
             }
+            if run.workload == "blk-read" && run.block_size.is_none() {
+                // Files from before these were options.
+                (run.block_size, run.queue_depth) = (Some(4096), Some(1));
+            }
         }
         Ok(results)
     }
@@ -52,7 +56,12 @@ fn check(run: &Run) -> Result<()> {
         .levels
         .iter()
         .map(|level| level.counts.traps_per_op)
-        .chain([run.ns_per_op]);
+        .chain([run.ns_per_op])
+        .chain(
+            run.timing
+                .iter()
+                .flat_map(|timing| timing.samples_ns.clone()),
+        );
     ensure!(
         figures.all(|figure| (0.0..1e18).contains(&figure)),
         "a figure is out of range"

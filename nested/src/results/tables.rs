@@ -47,9 +47,11 @@ pub fn render(files: &[Results]) -> String {
         );
         for group in &section.groups {
             text += &format!(
-                "\n{}\n{}\n{}",
+                "\n{}\n{}\n{}{}",
                 printable(&group.title),
                 summary(group, section.environment.clock).into_text(CellAlignment::Right),
+                spread(group).map_or(String::new(), |grid| grid.into_text(CellAlignment::Right)
+                    + "\n"),
                 breakdown(group).into_text(CellAlignment::Left)
             );
         }
@@ -76,6 +78,10 @@ pub fn summary(group: &Group, clock: Clock) -> Grid {
     let mut header = ["depth", "variant", clock.unit()]
         .map(String::from)
         .to_vec();
+    let throughput = |run: &Run| Some(f64::from(run.bytes_per_op?) * 1e3 / run.ns_per_op);
+    let has_throughput = group.rows.iter().any(|row| throughput(row.run).is_some());
+    header.extend(has_throughput.then(|| "MB/s".into()));
+    let leading_columns = header.len();
     header.extend((0..hypervisors).map(|level| format!("L{level} traps")));
     header.extend(["amplification", "L0 FP+SVE"].map(String::from));
     if by_depth.iter().any(|rows| rows.len() > 1) {
@@ -93,19 +99,84 @@ pub fn summary(group: &Group, clock: Clock) -> Grid {
                 label.clone(),
                 figure(run.ns_per_op / 1e3),
             ];
+            cells.extend(has_throughput.then(|| throughput(run).map_or("?".into(), figure)));
             cells.extend(run.levels.iter().map(traps));
-            cells.resize(3 + hypervisors, String::new());
+            cells.resize(leading_columns + hypervisors, String::new());
             cells.push(amplification(run));
             cells.push(fp_traps(run.l0()).map_or("?".into(), figure));
             if index > 0 {
                 let [time, traps] = changes(rows[0].run, run);
                 // Partial counts miss the very traps that variants remove.
-                cells.extend([time, traps.filter(|_| run.l0().complete)].map(percent));
+                let traps = traps.filter(|_| run.l0().complete);
+                cells.push(match is_noise(rows[0].run, run) {
+                    true => "not significant".into(),
+                    false => percent(time),
+                });
+                cells.push(percent(traps));
             }
             grid.rows.push(cells);
         }
     }
     grid
+}
+
+/// What the repetitions say about each time, if there were any.
+pub fn spread(group: &Group) -> Option<Grid> {
+    let mut grid = Grid {
+        header: [
+            "depth",
+            "variant",
+            "repeats",
+            "mean µs",
+            "σ",
+            "99% interval",
+            "change",
+        ]
+        .map(String::from)
+        .into(),
+        rows: Vec::new(),
+    };
+    for rows in gather(&group.rows, |row| row.run.depth) {
+        for (index, Row { label, run }) in rows.iter().enumerate() {
+            let Some(timing) = &run.timing else { continue };
+            let micro = |ns: f64| figure(ns / 1e3);
+            let interval = |[low, high]: [f64; 2]| format!("{} to {}", micro(low), micro(high));
+            grid.rows.push(vec![
+                run.depth.to_string(),
+                label.clone(),
+                timing.samples_ns.len().to_string(),
+                micro(run.ns_per_op),
+                timing.stdev_ns.map_or("?".into(), micro),
+                timing.ci99_ns.map_or("?".into(), interval),
+                if index > 0 {
+                    verdict(rows[0].run, run)
+                } else {
+                    String::new()
+                },
+            ]);
+        }
+    }
+    (!grid.rows.is_empty()).then_some(grid)
+}
+
+fn verdict(before: &Run, after: &Run) -> String {
+    let Some(difference) = before.difference_to(after) else {
+        return "too few repeats to tell".into();
+    };
+    let change = percent(growth(before.ns_per_op, after.ns_per_op));
+    let deviations = difference.deviations.map(|count| format!(", {count:+.1}σ"));
+    let word = match difference.is_significant {
+        false => "no significant difference",
+        true if after.ns_per_op < before.ns_per_op => "faster",
+        true => "slower",
+    };
+    format!("{change}{}: {word}", deviations.unwrap_or_default())
+}
+
+/// Whether repetitions show that chance could explain the change in time.
+pub fn is_noise(before: &Run, after: &Run) -> bool {
+    let difference = before.difference_to(after);
+    difference.is_some_and(|difference| !difference.is_significant)
 }
 
 /// The growth in time and in L0's traps. A partial count is not compared with a complete one.

@@ -55,10 +55,7 @@ impl<'a> Section<'a> {
         let runs = files.iter().flat_map(|file| &file.runs);
         Self {
             environment: &files[0].environment,
-            groups: gather(runs, |run| (&run.workload, &run.fp))
-                .into_iter()
-                .map(Group::of)
-                .collect(),
+            groups: gather(runs, title).into_iter().map(Group::of).collect(),
         }
     }
 
@@ -77,14 +74,22 @@ impl<'a> Section<'a> {
             host_description,
             ..
         } = self.environment;
-        format!(
-            "Host: {host} ({host_description}). Linux {}.",
-            kernels.join(", ")
+        let others = self.runs().filter(|run| run.vmm != "nestvm");
+        let others = gather(others.flat_map(|run| &run.vmm_version), |version| version);
+        others.iter().fold(
+            format!(
+                "Host: {host} ({host_description}). Linux {}.",
+                kernels.join(", ")
+            ),
+            |heading, versions| format!("{heading} {}.", versions[0]),
         )
     }
 
     pub fn clock_note(&self) -> &'static str {
         match self.environment.clock {
+            Clock::Wall if self.environment.host == "emulator" => {
+                "Times are wall-clock, but of an emulator: not hardware time."
+            }
             Clock::Wall => "Times are wall-clock.",
             Clock::Virtual => {
                 "Times are virtual: 1 ns per emulated instruction, not hardware time."
@@ -131,15 +136,25 @@ impl<'a> Group<'a> {
             Row { label, run }
         };
         Self {
-            title: format!("{}, per operation (--fp {})", runs[0].workload, runs[0].fp),
+            title: title(runs[0]),
             rows: runs.iter().map(row).collect(),
         }
     }
 }
 
-fn settings(run: &Run) -> [String; 5] {
+fn title(run: &Run) -> String {
+    let workload = run.command.as_ref().unwrap_or(&run.workload);
+    let mut options = format!("--fp {}", run.fp);
+    if let Some((bytes, depth)) = run.block_size.zip(run.queue_depth) {
+        options += &format!(" --block-size {bytes} --queue-depth {depth}");
+    }
+    format!("{workload}, per operation ({options})")
+}
+
+fn settings(run: &Run) -> [String; 6] {
     [
         run.vmm.clone(),
+        (run.patch.as_ref()).map_or("unpatched".into(), |names| format!("with {names}")),
         format!("Linux {}", run.kernel),
         format!("virtio-{}", run.transport),
         format!("{} vCPU", run.vcpus),

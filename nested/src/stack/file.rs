@@ -12,7 +12,7 @@ use toml::Value;
 
 use super::settings::{Description, LevelSettings, Settings};
 use super::values::{Depth, El2, Kernel, Memory, SveVl, Timeout, Vcpus, Vmm};
-use crate::host::HostChoice;
+use crate::host::Place;
 use crate::input;
 
 const FORMAT: u32 = 1;
@@ -25,17 +25,19 @@ struct StackFile {
     format: Option<u32>,
     #[serde(deserialize_with = "parsed_list")]
     depth: Option<Vec<Depth>>,
-    host: Option<HostChoice>,
+    #[serde(deserialize_with = "parsed_list")]
+    host: Option<Vec<Place>>,
     #[serde(deserialize_with = "parsed")]
     timeout: Option<Timeout>,
-    vmm: Option<Vmm>,
+    #[serde(deserialize_with = "parsed_list")]
+    vmm: Option<Vec<Vmm>>,
     #[serde(deserialize_with = "parsed")]
     vcpus: Option<Vcpus>,
     #[serde(deserialize_with = "parsed")]
     memory: Option<Memory>,
     el2: Option<El2>,
-    #[serde(deserialize_with = "parsed")]
-    sve_vl: Option<SveVl>,
+    #[serde(deserialize_with = "parsed_list")]
+    sve_vl: Option<Vec<SveVl>>,
     #[serde(deserialize_with = "parsed")]
     kernel: Option<Kernel>,
     transport: Option<Transport>,
@@ -62,7 +64,7 @@ fn parse(text: &str, directory: &Path) -> Result<Description> {
         format.is_none_or(|format| format == i64::from(FORMAT)),
         "this nestvm reads `format = {FORMAT}` only; upgrade nestvm, or correct that line"
     );
-    let file: StackFile = toml::from_str(text).map_err(with_nearest_name)?;
+    let mut file: StackFile = toml::from_str(text).map_err(with_nearest_name)?;
 
     let beside_file = |mut settings: LevelSettings| {
         if let Some(Kernel::Image(path)) = &mut settings.kernel {
@@ -70,6 +72,9 @@ fn parse(text: &str, directory: &Path) -> Result<Description> {
         }
         settings
     };
+    for path in file.vmm.iter_mut().flatten().filter_map(Vmm::path_mut) {
+        *path = directory.join(&*path);
+    }
     let mut file_levels = BTreeMap::new();
     for (key, settings) in file.level {
         let Depth(level) = key
@@ -83,11 +88,12 @@ fn parse(text: &str, directory: &Path) -> Result<Description> {
         host: file.host,
         timeout: file.timeout,
         vmm: file.vmm,
+        sve_lengths: file.sve_vl,
         levels: beside_file(LevelSettings {
             vcpus: file.vcpus,
             memory: file.memory,
             el2: file.el2,
-            sve_vl: file.sve_vl,
+            sve_vl: None,
             kernel: file.kernel,
             transport: file.transport,
             boot_args: file.boot_args,

@@ -1,28 +1,33 @@
 //! Turns a description into something that can start: a host, images and a plan.
 
-use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::fmt::Display;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use nestvm_images::{Cache, KernelSpec};
-use nestvm_protocol::{Attachments, Disk, Guest, Plan, Root};
+use anyhow::{Result, bail, ensure};
+use nestvm_images::Cache;
+use nestvm_protocol::{Attachments, Disk, Plan, Root};
 
+use super::images;
 use super::layout::{Level, lay_out};
 use super::settings::{Description, LevelSettings, StackArgs};
-use super::values::Kernel;
-use crate::host::{self, Host, Publish, Reach};
+use super::values::Vmm;
+use crate::host::{Host, Place, Publish, Reach};
 use crate::progress::{self, Progress};
 use crate::variant::Variant;
+use crate::workload::Equipment;
 
 /// What a command needs of a stack, beyond what the user described.
 #[derive(Default)]
 pub struct Needs {
-    pub scratch_disk: bool,
+    pub equipment: Equipment,
     /// In force from boot. `None` keeps each kernel's defaults.
     pub variant: Option<Variant>,
-    /// Whether an emulated run must repeat exactly.
+    /// Whether an emulated run must repeat exactly. The price is a clock that leaps ahead whenever
+    /// the machine is idle, and a date that is always the same.
     pub repeatable: bool,
+    /// Whether an emulated machine follows the wall clock, rather than counting instructions.
+    pub real_time: bool,
     /// An emulated instruction takes 2 to this power of nanoseconds, so more makes waits cheaper.
     pub clock_shift: u8,
     pub disks: Vec<Disk>,
@@ -41,6 +46,7 @@ pub struct Launch {
     pub agent: PathBuf,
     pub published: Vec<Publish>,
     pub repeatable: bool,
+    pub real_time: bool,
     pub clock_shift: u8,
     pub timeout: Option<Duration>,
     /// The directory for console logs, if the user named one.
@@ -60,9 +66,12 @@ impl Launcher {
     pub fn new(args: &StackArgs, default_depths: &[usize]) -> Result<Self> {
         let description = Description::read(args)?;
         let depths = description.depths().unwrap_or(default_depths.to_vec());
+        let vmms = description.get(|settings| &settings.vmm);
+        let vmms = vmms.unwrap_or(vec![Vmm::default()]);
         let stacks = depths
             .iter()
-            .map(|depth| lay_out(description.levels(*depth)));
+            .flat_map(|depth| description.levels_by_length(*depth))
+            .flat_map(|levels| vmms.iter().map(move |vmm| lay_out(levels.clone(), vmm)));
         Ok(Self {
             args: args.clone(),
             stacks: stacks.collect::<Result<_>>()?,
@@ -78,7 +87,7 @@ impl Launcher {
     pub fn only_stack(&self) -> Result<&[Level]> {
         ensure!(
             self.stacks.len() == 1,
-            "only `measure` takes a list of depths; give one"
+            "only `measure` takes a list of depths, vector lengths or VMMs; give one"
         );
         Ok(&self.stacks[0])
     }
@@ -100,85 +109,40 @@ impl Launcher {
 
     /// Chooses the host and builds any image that is missing.
     pub fn prepare(&self, needs: &Needs) -> Result<Vec<Launch>> {
-        let reach = self.choose_host()?;
-        let attachments = Attachments {
-            disks: needs.disks.clone(),
-            root: needs.root,
-            network: needs
-                .network
-                .as_ref()
-                .map(|_| reach.host.network())
-                .transpose()?,
+        let Ok([reach]) = <[_; 1]>::try_from(self.hosts()?) else {
+            bail!("only `measure` takes several hosts; give one");
         };
-        let is_this_machine = reach.host == Host::Kvm && self.stacks[0].len() == 1;
-        ensure!(
-            !is_this_machine || attachments == Attachments::default(),
-            "depth 0 is this machine, which keeps its own disks and network; use --depth 1"
-        );
-        // A mistyped path should not cost a kernel build first.
-        for level in self.stacks.iter().flatten() {
-            if let Kernel::Image(path) = &level.kernel {
-                users_image(path)?;
-            }
-        }
-        let cache = Cache::open()?;
-        let userland = nestvm_images::userland(&cache)?;
-        let prepare = |levels: &Vec<Level>| {
-            let depth = levels.len() - 1;
-            let apart = self.stacks.len() > 1;
-            let folder = if apart {
-                format!("depth-{depth}")
-            } else {
-                String::new()
+        let launch = |levels: &Vec<Level>| {
+            let label = match self.stacks.len() {
+                1 => String::new(),
+                _ => format!("depth {}", levels.len() - 1),
             };
-            Ok(Launch {
-                reach: reach.clone(),
-                plan: Plan {
-                    level: 0,
-                    initramfs: userland.initramfs.clone(),
-                    guests: guests(&cache, &levels[1..], needs)?,
-                    attachments: attachments.clone(),
-                    check: None,
-                },
-                emulated_kernel: (reach.host == Host::Emulator)
-                    .then(|| kernel_image(&cache, &levels[0].kernel))
-                    .transpose()?,
-                levels: levels.clone(),
-                published: needs.network.clone().unwrap_or_default(),
-                agent: userland.agent.clone(),
-                repeatable: needs.repeatable,
-                clock_shift: needs.clock_shift,
-                timeout: self
-                    .description
-                    .get(|settings| &settings.timeout)
-                    .map(|limit| limit.0),
-                logs: self.args.logs.as_ref().map(|logs| logs.join(folder)),
-                cache: cache.root().into(),
-                progress: self.progress(if apart {
-                    format!("depth {depth}: ")
-                } else {
-                    String::new()
-                }),
-            })
+            self.launch(&reach, levels, needs, &label)
         };
-        self.stacks.iter().map(prepare).collect()
+        self.stacks.iter().map(launch).collect()
     }
 
-    fn choose_host(&self) -> Result<Reach> {
-        let choice = self.description.get(|settings| &settings.host);
-        let (reach, passed_over) = host::choose(choice.unwrap_or_default());
+    /// Each host that the user named, once it is known to suit every stack.
+    pub fn hosts(&self) -> Result<Vec<Reach>> {
+        // A mistyped path should not cost a kernel build first.
+        self.stacks.iter().flatten().try_for_each(images::check)?;
+        let places = self.description.get(|settings| &settings.host);
+        let places = places.unwrap_or(vec![Place::default()]);
+        places.iter().map(|place| self.admit(place)).collect()
+    }
+
+    fn admit(&self, place: &Place) -> Result<Reach> {
+        let (reach, passed_over) = place.reach()?;
         let reason = passed_over.map(|kvm| format!(", because {}", kvm.cause));
-        self.progress(String::new()).say(format_args!(
+        self.say(format_args!(
             "host: {} ({}){}",
             reach.host,
             reach.description,
             reason.unwrap_or_default()
         ));
-        for levels in &self.stacks {
-            reach
-                .admit(levels.len() - 1)?
-                .into_iter()
-                .for_each(progress::say);
+        for same_depth in self.stacks.chunk_by(|a, b| a.len() == b.len()) {
+            let warning = reach.admit(same_depth[0].len() - 1)?;
+            warning.into_iter().for_each(progress::say);
         }
         if reach.host == Host::Kvm && self.description.file_levels.contains_key(&0) {
             progress::say("[level.0] is ignored: L0 is this machine, as it is");
@@ -186,61 +150,70 @@ impl Launcher {
         Ok(reach)
     }
 
-    fn progress(&self, prefix: String) -> Progress {
-        Progress {
-            quiet: self.args.quiet,
-            prefix,
+    /// Builds any image that one stack lacks. `label` tells it from others that run with it.
+    pub fn launch(
+        &self,
+        reach: &Reach,
+        levels: &[Level],
+        needs: &Needs,
+        label: &str,
+    ) -> Result<Launch> {
+        let attaches = !needs.disks.is_empty() || needs.network.is_some();
+        ensure!(
+            !attaches || reach.remote.is_none(),
+            "disks and ports do not cross ssh; run nestvm on that machine"
+        );
+        ensure!(
+            !attaches || reach.host != Host::Kvm || levels.len() > 1,
+            "depth 0 is this machine, which keeps its own disks and network; use --depth 1"
+        );
+        let cache = Cache::open()?;
+        let userland = nestvm_images::userland(&cache)?;
+        let network = needs.network.as_ref().map(|_| reach.host.network());
+        let attachments = Attachments {
+            disks: needs.disks.clone(),
+            root: needs.root,
+            network: network.transpose()?,
+            fixtures: images::fixtures(&cache, needs.equipment, reach.host)?,
+        };
+        let words = label.split(|c: char| !c.is_alphanumeric());
+        let folder: Vec<_> = words.filter(|word| !word.is_empty()).collect();
+        let timeout = self.description.get(|settings| &settings.timeout);
+        Ok(Launch {
+            reach: reach.clone(),
+            plan: Plan {
+                level: 0,
+                initramfs: userland.initramfs,
+                guests: images::guests(&cache, &levels[1..], needs)?,
+                attachments,
+                check: None,
+            },
+            emulated_kernel: (reach.host == Host::Emulator)
+                .then(|| images::kernel(&cache, &levels[0].kernel))
+                .transpose()?,
+            levels: levels.to_vec(),
+            published: needs.network.clone().unwrap_or_default(),
+            agent: userland.agent,
+            repeatable: needs.repeatable,
+            real_time: needs.real_time,
+            clock_shift: needs.clock_shift,
+            timeout: timeout.map(|limit| limit.0),
+            logs: (self.args.logs.as_ref()).map(|logs| logs.join(folder.join("-"))),
+            cache: cache.root().into(),
+            progress: Progress {
+                quiet: self.args.quiet,
+                prefix: match label {
+                    "" => String::new(),
+                    _ => format!("{label}: "),
+                },
+            },
+        })
+    }
+
+    /// Reports progress, unless the user asked for none.
+    pub fn say(&self, message: impl Display) {
+        if !self.args.quiet {
+            progress::say(message);
         }
     }
-}
-
-fn guests(cache: &Cache, levels: &[Level], needs: &Needs) -> Result<Vec<Guest>> {
-    let switches = needs
-        .variant
-        .as_ref()
-        .map(|variant| variant.switches(levels.len()));
-    let guest = |(hypervisor, level): (usize, &Level)| {
-        Ok(Guest {
-            kernel: kernel_image(cache, &level.kernel)?,
-            boot_args: level.boot_args.clone(),
-            vcpus: level.vcpus,
-            memory_mib: level.memory_mib,
-            entry: level.entry,
-            sve: level.sve,
-            transport: level.transport,
-            scratch_disk: needs.scratch_disk && hypervisor + 1 == levels.len(),
-            switches: switches
-                .as_ref()
-                .map(|switches| switches[hypervisor].clone()),
-        })
-    };
-    levels.iter().enumerate().map(guest).collect()
-}
-
-fn kernel_image(cache: &Cache, kernel: &Kernel) -> Result<PathBuf> {
-    match *kernel {
-        Kernel::Built { release, series } => nestvm_images::kernel(
-            cache,
-            &KernelSpec {
-                release,
-                series,
-                ..Default::default()
-            },
-        ),
-        Kernel::Image(ref path) => users_image(path),
-    }
-}
-
-fn users_image(path: &Path) -> Result<PathBuf> {
-    let open = || {
-        ensure!(path.metadata()?.is_file(), "it is not a file");
-        File::open(path)?;
-        Ok(path.canonicalize()?)
-    };
-    open().with_context(|| {
-        format!(
-            "the kernel {} is neither 7.3, 6.18 nor a readable image",
-            path.display()
-        )
-    })
 }

@@ -4,12 +4,15 @@ use anyhow::{Context, Result, bail, ensure};
 use nestvm_protocol::{Entry, SveLength, Transport};
 
 use super::settings::LevelSettings;
-use super::values::{El2, Kernel};
+use super::values::{El2, Kernel, Vmm};
 
 const DEFAULT_MEMORY_MIB: u32 = 512;
 
 /// A hypervisor's own needs: its kernel, the images that it passes on, and a scratch disk.
 const HYPERVISOR_MIB: u32 = 192;
+
+/// Room for another VMM, which every level above its guest holds and passes on.
+const OTHER_VMM_MIB: u32 = 192;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Level {
@@ -20,24 +23,47 @@ pub struct Level {
     pub entry: Entry,
     pub sve: SveLength,
     pub transport: Transport,
+    pub vmm: Vmm,
 }
 
 /// Lays out L0 to the deepest level. A real host ignores its entry.
-pub fn lay_out(settings: Vec<LevelSettings>) -> Result<Vec<Level>> {
+pub fn lay_out(settings: Vec<LevelSettings>, last_vmm: &Vmm) -> Result<Vec<Level>> {
     let mut levels: Vec<Level> = Vec::new();
     for (number, settings) in settings.into_iter().enumerate().rev() {
-        let level = around(levels.first(), settings)
+        let level = around(levels.first(), settings, last_vmm)
             .with_context(|| format!("L{number} cannot hold L{}", number + 1))?;
         levels.insert(0, level);
+    }
+    if *last_vmm != Vmm::Nestvm {
+        check_other_vmm(&levels)?;
     }
     Ok(levels)
 }
 
-fn around(guest: Option<&Level>, settings: LevelSettings) -> Result<Level> {
+fn check_other_vmm(levels: &[Level]) -> Result<()> {
+    let [_, .., deepest] = levels else {
+        bail!("depth 0 has no VMM; drop --vmm, or go deeper");
+    };
+    let name = deepest.vmm.name();
+    ensure!(
+        deepest.entry == Entry::El1,
+        "nestvm starts {name}'s guest at EL1 only; drop --el2, or use --vmm nestvm"
+    );
+    ensure!(
+        deepest.transport == Transport::Pci || !matches!(deepest.vmm, Vmm::CloudHypervisor(_)),
+        "{name} has no virtio-mmio; use --transport pci"
+    );
+    Ok(())
+}
+
+fn around(guest: Option<&Level>, settings: LevelSettings, last_vmm: &Vmm) -> Result<Level> {
+    let own_mib = match last_vmm {
+        Vmm::Nestvm => HYPERVISOR_MIB,
+        _ => HYPERVISOR_MIB + OTHER_VMM_MIB,
+    };
     // Page structures and page tables grow with the guest.
-    let needed_mib = guest.map(|guest| {
-        (guest.memory_mib + guest.memory_mib / 32 + HYPERVISOR_MIB).next_multiple_of(2)
-    });
+    let needed_mib =
+        guest.map(|guest| (guest.memory_mib + guest.memory_mib / 32 + own_mib).next_multiple_of(2));
     let guest_bits = guest
         .map(|guest| guest.sve)
         .filter(|sve| matches!(sve, SveLength::Bits(_)));
@@ -59,6 +85,7 @@ fn around(guest: Option<&Level>, settings: LevelSettings) -> Result<Level> {
             .or(guest_bits)
             .unwrap_or(SveLength::Longest),
         transport: settings.transport.unwrap_or(Transport::Pci),
+        vmm: guest.map_or(last_vmm.clone(), |_| Vmm::Nestvm),
     };
     let (Some(guest), Some(needed_mib)) = (guest, needed_mib) else {
         return Ok(level);
@@ -94,6 +121,7 @@ mod tests {
                 .iter()
                 .map(|table| toml::from_str(table).unwrap())
                 .collect(),
+            &Vmm::Nestvm,
         )
     }
 

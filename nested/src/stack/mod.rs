@@ -2,6 +2,7 @@
 
 mod console;
 mod file;
+mod images;
 mod launch;
 mod layout;
 mod running;

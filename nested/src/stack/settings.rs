@@ -8,7 +8,7 @@ use nestvm_protocol::Transport;
 
 use super::file;
 use super::values::{Depth, El2, Kernel, Memory, SveVl, Timeout, Vcpus, Vmm};
-use crate::host::HostChoice;
+use crate::host::Place;
 
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Stack")]
@@ -32,15 +32,19 @@ pub struct Settings {
     /// The level where the work runs; 0 is the host itself. `measure` takes a list
     #[arg(long, value_name = "N", value_delimiter = ',')]
     pub depth: Option<Vec<Depth>>,
-    /// Where L0 is [default: auto]
-    #[arg(long)]
-    pub host: Option<HostChoice>,
+    /// Where L0 is: auto, kvm, emulator or ssh://DEST. `measure` takes several [default: auto]
+    #[arg(long, value_name = "HOST", value_delimiter = ',')]
+    pub host: Option<Vec<Place>>,
     /// End a stack that has not finished after this long
     #[arg(long, value_name = "SECONDS")]
     pub timeout: Option<Timeout>,
-    /// The last hypervisor's VMM [default: nestvm]
-    #[arg(long)]
-    pub vmm: Option<Vmm>,
+    /// The last hypervisor's VMM: nestvm, qemu, firecracker=PATH or cloud-hypervisor=PATH.
+    /// `measure` takes a list [default: nestvm]
+    #[arg(long, value_name = "VMM", value_delimiter = ',')]
+    pub vmm: Option<Vec<Vmm>>,
+    /// SVE vector length. `measure` takes a list [default: the host's; 256 on the emulator]
+    #[arg(long = "sve-vl", value_name = "BITS|off", value_delimiter = ',')]
+    pub sve_lengths: Option<Vec<SveVl>>,
     #[command(flatten)]
     pub levels: LevelSettings,
 }
@@ -59,8 +63,7 @@ pub struct LevelSettings {
     /// Start the deepest level at EL2, so that it can run guests of its own
     #[arg(long, value_name = "KIND", num_args = 0..=1, default_missing_value = "vhe")]
     pub el2: Option<El2>,
-    /// SVE vector length [default: the host's; 256 on the emulator]
-    #[arg(long, value_name = "BITS|off")]
+    #[arg(skip)]
     #[serde(deserialize_with = "file::parsed")]
     pub sve_vl: Option<SveVl>,
     /// A release with the nestvm series, one without (7.3-stock), or an image [default: 7.3]
@@ -132,12 +135,28 @@ impl Description {
         Some(depths)
     }
 
-    /// The settings of L0 to `depth`.
+    /// The settings of L0 to `depth`, with the first of the vector lengths asked for.
     pub fn levels(&self, depth: usize) -> Vec<LevelSettings> {
+        self.levels_with(depth, 0)
+    }
+
+    /// The settings of L0 to `depth`, for each vector length asked for.
+    pub fn levels_by_length(&self, depth: usize) -> Vec<Vec<LevelSettings>> {
+        let lengths = self.get(|settings| &settings.sve_lengths);
+        let choices = 0..lengths.map_or(1, |lengths| lengths.len());
+        choices
+            .map(|choice| self.levels_with(depth, choice))
+            .collect()
+    }
+
+    fn levels_with(&self, depth: usize, length: usize) -> Vec<LevelSettings> {
         let settings = |level| {
+            let share = |settings: &Settings| LevelSettings {
+                sve_vl: settings.sve_lengths.iter().flatten().nth(length).copied(),
+                ..settings.levels.share(level == depth)
+            };
             let own = self.file_levels.get(&level).cloned().unwrap_or_default();
-            let options = self.options.levels.share(level == depth);
-            options.or(own).or(self.file.levels.share(level == depth))
+            share(&self.options).or(own).or(share(&self.file))
         };
         (0..=depth).map(settings).collect()
     }

@@ -87,6 +87,16 @@ impl FromStr for SveVl {
     }
 }
 
+impl fmt::Display for SveVl {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self.0 {
+            SveLength::Off => out.write_str("no SVE"),
+            SveLength::Bits(bits) => write!(out, "SVE {bits}"),
+            SveLength::Longest | SveLength::Half => out.write_str("SVE"),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Timeout(pub Duration);
 
@@ -161,12 +171,52 @@ pub enum El2 {
     E2h0,
 }
 
-/// The last hypervisor's VMM.
-#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
+/// The program that runs a level.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub enum Vmm {
     #[default]
     Nestvm,
+    /// Debian's arm64 build.
+    Qemu,
+    Firecracker(PathBuf),
+    CloudHypervisor(PathBuf),
+}
+
+impl Vmm {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Nestvm => "nestvm",
+            Self::Qemu => "qemu",
+            Self::Firecracker(_) => "firecracker",
+            Self::CloudHypervisor(_) => "cloud-hypervisor",
+        }
+    }
+
+    /// The binary, if the user names it.
+    pub fn path_mut(&mut self) -> Option<&mut PathBuf> {
+        match self {
+            Self::Nestvm | Self::Qemu => None,
+            Self::Firecracker(path) | Self::CloudHypervisor(path) => Some(path),
+        }
+    }
+}
+
+impl FromStr for Vmm {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (name, path) = text.split_once('=').unwrap_or((text, ""));
+        // No shell expands a tilde in the middle of a word.
+        let home = path.strip_prefix("~/").zip(std::env::home_dir());
+        let full_path = home.map_or(path.into(), |(rest, home)| home.join(rest));
+        match (name.trim(), path.is_empty()) {
+            ("nestvm", true) => Ok(Self::Nestvm),
+            ("qemu", true) => Ok(Self::Qemu),
+            ("firecracker", false) => Ok(Self::Firecracker(full_path)),
+            ("cloud-hypervisor", false) => Ok(Self::CloudHypervisor(full_path)),
+            _ => Err("use nestvm, qemu, firecracker=PATH or cloud-hypervisor=PATH".into()),
+        }
+    }
 }
 
 /// The name by which users know a value.

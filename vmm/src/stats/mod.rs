@@ -8,6 +8,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+pub use server::Statistics;
+
 /// Counts since the VM started, summed over its vCPUs. The maps omit zeros.
 ///
 /// A client of `nested.stats_uds_path` receives this as one line of JSON.

@@ -15,11 +15,13 @@ use crate::socket::Listener;
 pub struct Statistics(Arc<[StatsFile]>);
 
 impl Statistics {
+    /// Takes one file per vCPU, in KVM's binary statistics format.
     pub fn new(vcpus: Vec<File>) -> io::Result<Self> {
         let files = vcpus.into_iter().map(StatsFile::new);
         files.collect::<io::Result<_>>().map(Self)
     }
 
+    /// Their sum, as it is now.
     pub fn read(&self) -> io::Result<TrapCounters> {
         sum(&self.0)
     }

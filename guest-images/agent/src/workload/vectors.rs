@@ -6,6 +6,7 @@ use nestvm_protocol::FpUse;
 use crate::sve;
 
 /// A use of the vector registers that this level supports.
+#[derive(Clone, Copy)]
 pub struct VectorUse(FpUse);
 
 impl VectorUse {

@@ -101,7 +101,7 @@ pub fn execute(args: &Args) -> Result<bool> {
             quiet: args.quiet || index > 0,
             ..Default::default()
         };
-        stack.settings.host = Some(HostChoice::Emulator);
+        stack.settings.host = Some(vec![HostChoice::Emulator.into()]);
         stack.settings.timeout = args.timeout;
         stack.settings.levels.kernel = Some(Kernel::Image(fault.build(args.kernel)?));
         let launcher = Launcher::new(&stack, &[DEPTH])?;

@@ -27,9 +27,23 @@ impl CopyIn {
     }
 
     pub fn send(&self, requests: &Sender<Request>) -> Result<()> {
-        requests.send(&Request::CopyIn(self.target.clone()))?;
+        self.produce(|request| requests.send(&request))
+    }
+
+    /// The whole copy, in memory.
+    pub fn requests(&self) -> Result<Vec<Request>> {
+        let mut requests = Vec::new();
+        self.produce(|request| {
+            requests.push(request);
+            Ok(())
+        })?;
+        Ok(requests)
+    }
+
+    fn produce(&self, mut send: impl FnMut(Request) -> io::Result<()>) -> Result<()> {
+        send(Request::CopyIn(self.target.clone()))?;
         ChunkWriter::stream(
-            |chunk| requests.send(&Request::Chunk(chunk)),
+            |chunk| send(Request::Chunk(chunk)),
             |out| archive::pack(&self.source, out),
         )
         .with_context(|| format!("cannot copy {}", self.source.display()))

@@ -139,7 +139,7 @@ fn prepare(release: Release, variant: Option<&Variant>, depth: usize) -> Result<
         quiet: true,
         ..Default::default()
     };
-    stack.settings.host = Some(HostChoice::Emulator);
+    stack.settings.host = Some(vec![HostChoice::Emulator.into()]);
     let levels = &mut stack.settings.levels;
     levels.kernel = Some(Kernel::Built { release, series });
     levels.el2 = Some(El2::Vhe);

@@ -1,0 +1,85 @@
+//! The machine that a guest gets, whichever VMM provides it.
+
+use nestvm_protocol::{Attachments, Disk, Entry, Fixtures, Guest, SveLength};
+use nestvm_vmm::config::{
+    BootSource, CacheType, Drive, HugePages, MachineConfig, Nested, NetworkInterface, VmConfig,
+    Vsock,
+};
+use nestvm_vmm::host::HostCapabilities;
+
+use crate::sve;
+
+// In the VM's own directory, where the VMM runs.
+pub const BLANK_DISK: &str = "blank.img";
+pub const INITRD: &str = "initrd";
+pub const SCRATCH_DISK: &str = "scratch.img";
+pub const STATS_SOCKET: &str = "stats";
+pub const VSOCK_SOCKET: &str = "vsock";
+
+pub const GUEST_CID: u32 = 3;
+
+/// Everything but the kernel's arguments.
+pub fn describe(
+    guest: &Guest,
+    attachments: &Attachments,
+    fixtures: &Fixtures,
+    host: &HostCapabilities,
+) -> VmConfig {
+    let own_disks = [
+        (SCRATCH_DISK, guest.scratch_disk),
+        (BLANK_DISK, fixtures.blank_disk),
+    ];
+    let own_disks = own_disks.iter().filter(|(_, wanted)| *wanted);
+    let disks = attachments.disks.iter().cloned();
+    let disks = disks.chain(own_disks.map(|(path, _)| Disk {
+        path: path.into(),
+        read_only: false,
+    }));
+    let drive = |(index, disk): (usize, Disk)| Drive {
+        drive_id: format!("disk{index}"),
+        path_on_host: disk.path,
+        is_read_only: disk.read_only,
+        cache_type: CacheType::Writeback,
+        ..Default::default()
+    };
+    let network = attachments.network.or(fixtures.network);
+    let interface = network.map(|network| NetworkInterface {
+        iface_id: "uplink".into(),
+        host_dev_name: network.tap_name(),
+        ..Default::default()
+    });
+    let sve_vl = match guest.sve {
+        SveLength::Off => None,
+        SveLength::Longest => sve::longest().filter(|_| host.sve),
+        SveLength::Half => sve::longest().filter(|_| host.sve).map(sve::half),
+        SveLength::Bits(bits) => Some(bits),
+    };
+    VmConfig {
+        boot_source: BootSource {
+            kernel_image_path: guest.kernel.clone(),
+            initrd_path: Some(INITRD.into()),
+            boot_args: None,
+        },
+        machine_config: MachineConfig {
+            vcpu_count: guest.vcpus.into(),
+            mem_size_mib: guest.memory_mib.into(),
+            huge_pages: HugePages::Transparent,
+            ..Default::default()
+        },
+        drives: disks.enumerate().map(drive).collect(),
+        network_interfaces: interface.into_iter().collect(),
+        vsock: Some(Vsock {
+            guest_cid: GUEST_CID,
+            uds_path: VSOCK_SOCKET.into(),
+            ..Default::default()
+        }),
+        nested: Nested {
+            el2: guest.entry != Entry::El1,
+            e2h0: guest.entry == Entry::El2E2h0,
+            sve_vl: sve_vl.map(u32::from),
+            pointer_auth: host.pointer_auth,
+            stats_uds_path: Some(STATS_SOCKET.into()),
+        },
+        ..Default::default()
+    }
+}

@@ -1,0 +1,177 @@
+//! A guest that is ready to be started, in a directory of its own.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Context, Result};
+use nestvm_protocol::{
+    COMMON_BOOT_ARGS, Entry, Fixtures, Guest, NESTED_BOOT_ARG, Plan, Transport, TrapCounters, Vmm,
+    VmmRecord, write_initrd,
+};
+use nestvm_vmm::config::VmConfig;
+
+use super::config::{self, BLANK_DISK, INITRD, SCRATCH_DISK, STATS_SOCKET, VSOCK_SOCKET};
+use super::{Listener, counters, peers};
+use crate::uplink::{DEFAULT_VSOCK_PORT, VSOCK_PORT_VARIABLE};
+use crate::{program, workload};
+
+const CONFIG: &str = "config.json";
+const VMM_ERRORS: &str = "errors";
+const BLANK_DISK_BYTES: u64 = 64 << 20;
+
+pub struct Machine {
+    guest: Guest,
+    config: VmConfig,
+    directory: PathBuf,
+    listener: Listener,
+}
+
+/// A VMM's arguments, and the configuration file that they name, if any.
+type Invocation = (Vec<String>, Option<String>);
+
+impl Machine {
+    pub fn prepare(guest: &Guest, plan: &Plan, parent: &Path) -> Result<Self> {
+        let host = nestvm_vmm::host::probe()?;
+        let directory = tempfile::Builder::new()
+            .prefix("vm")
+            .tempdir_in(parent)?
+            .keep();
+        let fixtures = match plan.guests.is_empty() {
+            true => &plan.attachments.fixtures,
+            false => &Fixtures::default(),
+        };
+        write_initrd(&directory.join(INITRD), plan, &[])?;
+        if guest.scratch_disk {
+            workload::block::create_scratch_disk(&directory.join(SCRATCH_DISK))?;
+        }
+        if fixtures.blank_disk {
+            File::create(directory.join(BLANK_DISK))?.set_len(BLANK_DISK_BYTES)?;
+        }
+        Ok(Self {
+            guest: guest.clone(),
+            config: config::describe(guest, &plan.attachments, fixtures, &host),
+            listener: match guest.vmm {
+                Vmm::Qemu(_) => Listener::in_kernel()?,
+                _ => Listener::behind_vmm(&directory)?,
+            },
+            directory,
+        })
+    }
+
+    pub fn listener(&self) -> &Listener {
+        &self.listener
+    }
+
+    pub fn sve_bits(&self) -> Option<u16> {
+        self.config.nested.sve_vl?.try_into().ok()
+    }
+
+    /// The VMM, with the console on its standard output. The guest's agent takes `role`.
+    pub fn command(&self, role: &str) -> Result<Command> {
+        let (arguments, file) = self.invocation(role)?;
+        if let Some(file) = file {
+            fs::write(self.directory.join(CONFIG), file)?;
+        }
+        let mut command = self.program()?;
+        command
+            .args(arguments)
+            .current_dir(&self.directory)
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(File::create(self.directory.join(VMM_ERRORS))?);
+        program::end_with_this_thread(&mut command);
+        Ok(command)
+    }
+
+    fn program(&self) -> Result<Command> {
+        Ok(match &self.guest.vmm {
+            Vmm::Nestvm => Command::new(std::env::current_exe()?.with_file_name("nestvm-vmm")),
+            Vmm::Qemu(directory) => program::bundled(directory),
+            Vmm::Firecracker(path) | Vmm::CloudHypervisor(path) => Command::new(path),
+        })
+    }
+
+    fn invocation(&self, role: &str) -> Result<Invocation> {
+        let guest = &self.guest;
+        let mut config = self.config.clone();
+        config.boot_source.boot_args = Some(self.boot_args(role));
+        let with_file = |file| {
+            let pci = (guest.transport == Transport::Pci).then_some("--enable-pci");
+            let arguments = ["--no-api", "--config-file", CONFIG].into_iter().chain(pci);
+            (arguments.map(String::from).collect(), Some(file))
+        };
+        let cid = self.listener.guest_cid;
+        Ok(match guest.vmm {
+            Vmm::Nestvm => with_file(serde_json::to_string(&config)?),
+            Vmm::Firecracker(_) => with_file(peers::firecracker(&config).to_string()),
+            Vmm::Qemu(_) => (peers::qemu(&config, guest.transport, cid), None),
+            Vmm::CloudHypervisor(_) => (peers::cloud_hypervisor(&config), None),
+        })
+    }
+
+    fn boot_args(&self, role: &str) -> String {
+        let console = match self.guest.vmm {
+            Vmm::Nestvm | Vmm::Firecracker(_) => "ttyS0",
+            Vmm::Qemu(_) | Vmm::CloudHypervisor(_) => "ttyAMA0",
+        };
+        let mut words = format!("console={console} {COMMON_BOOT_ARGS}");
+        if self.guest.entry == Entry::El2 {
+            words += &format!(" {NESTED_BOOT_ARG}");
+        }
+        if self.listener.port != DEFAULT_VSOCK_PORT {
+            words += &format!(" {VSOCK_PORT_VARIABLE}={}", self.listener.port);
+        }
+        format!("{words} {} -- {role}", self.guest.boot_args)
+    }
+
+    /// What runs the guest, and how it is configured.
+    pub fn record(&self) -> Result<VmmRecord> {
+        let version = match self.guest.vmm {
+            Vmm::Nestvm => concat!("nestvm-vmm ", env!("CARGO_PKG_VERSION")).into(),
+            _ => program::output(self.program()?.arg("--version"))
+                .context("cannot ask the VMM for its version")?,
+        };
+        let (mut words, file) = self.invocation("guest")?;
+        words.extend(file);
+        Ok(VmmRecord {
+            version: version.trim().lines().next().unwrap_or_default().into(),
+            configuration: words.join(" "),
+        })
+    }
+
+    /// The counters of the guest that process `pid` runs.
+    pub fn counters(&self, pid: u32) -> Result<TrapCounters> {
+        match self.guest.vmm {
+            Vmm::Nestvm => counters::from_vmm(&self.directory.join(STATS_SOCKET)),
+            _ => counters::from_debugfs(pid),
+        }
+    }
+
+    /// Gives back its memory. The machine cannot be started afterwards.
+    pub fn free_initrd(&self) -> Result<()> {
+        Ok(fs::remove_file(self.directory.join(INITRD))?)
+    }
+
+    /// Kills the VMM, and clears the way for the next.
+    pub fn end(&self, vmm: &mut Child) -> Result<()> {
+        vmm.kill()?;
+        vmm.wait()?;
+        for socket in [STATS_SOCKET, VSOCK_SOCKET] {
+            // Not every VMM has both.
+            let _ = fs::remove_file(self.directory.join(socket));
+        }
+        Ok(())
+    }
+
+    /// Waits for a VMM whose console has closed.
+    pub fn cause_of_end(&self, vmm: &mut Child) -> Result<String> {
+        let status = vmm.wait()?;
+        let errors = fs::read(self.directory.join(VMM_ERRORS))?;
+        Ok(match String::from_utf8_lossy(&errors).trim() {
+            _ if status.success() => "it powered off or rebooted".into(),
+            "" => format!("its VMM ended with {status}"),
+            errors => errors.into(),
+        })
+    }
+}

@@ -1,0 +1,98 @@
+//! One guest, in a VMM's process.
+
+mod config;
+mod counters;
+mod listener;
+mod machine;
+mod peers;
+
+use std::fs::File;
+use std::path::Path;
+use std::process::Child;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use nestvm_protocol::{Event, Guest, Plan, Sender, TrapCounters};
+
+pub use crate::program::end_with_this_thread;
+pub use listener::Listener;
+pub use machine::Machine;
+
+/// How long a guest may take to power off once its agent has gone.
+const POWER_OFF_GRACE: Duration = Duration::from_secs(10);
+
+pub struct Vm {
+    vmm: Child,
+    console: JoinHandle<()>,
+    machine: Machine,
+}
+
+impl Vm {
+    /// Starts the guest and waits for its agent. If the guest stops first, the link is empty.
+    pub fn boot(
+        guest: &Guest,
+        plan: &Plan,
+        parent: &Path,
+        events: &Sender<Event>,
+    ) -> Result<(Self, File)> {
+        let machine = Machine::prepare(guest, plan, parent)
+            .with_context(|| format!("cannot prepare L{} in {}", plan.level, parent.display()))?;
+        let mut vmm = machine
+            .command("guest")?
+            .spawn()
+            .context("cannot start the VMM")?;
+        let output = vmm.stdout.take().context("the VMM has no console")?;
+        let (events, level) = (events.clone(), plan.level);
+        let (ended, running) = std::io::pipe()?;
+        let console = thread::spawn(move || {
+            let _ = events.pump(output, |bytes| Event::Console { level, bytes });
+            drop(running);
+        });
+
+        let link = match machine.listener().accept_unless(&ended)? {
+            Some(link) => link,
+            None => File::open("/dev/null")?,
+        };
+        if !plan.attachments.fixtures.boots || !plan.guests.is_empty() {
+            machine.free_initrd()?;
+        }
+        let vm = Self {
+            vmm,
+            console,
+            machine,
+        };
+        Ok((vm, link))
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.vmm.id()
+    }
+
+    pub fn machine(&self) -> &Machine {
+        &self.machine
+    }
+
+    pub fn counters(&self) -> Result<TrapCounters> {
+        self.machine.counters(self.pid())
+    }
+
+    /// Ends the guest at once. Its machine can be started again.
+    pub fn end(mut self) -> Result<Machine> {
+        self.machine.end(&mut self.vmm)?;
+        Ok(self.machine)
+    }
+
+    /// Waits for the VMM and the rest of its console, and says how it ended.
+    pub fn wait(mut self) -> Result<String> {
+        let start = Instant::now();
+        while !self.console.is_finished() {
+            if start.elapsed() > POWER_OFF_GRACE {
+                self.vmm.kill()?;
+                return Ok("its agent stopped".into());
+            }
+            thread::sleep(Duration::from_millis(100));
+        }
+        self.machine.cause_of_end(&mut self.vmm)
+    }
+}

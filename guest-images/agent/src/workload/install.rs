@@ -1,0 +1,144 @@
+//! `install`: unpacks Debian packages onto a new ext4 file system, as carefully as dpkg does.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use lzma_rust2::XzReader;
+use md5::{Digest, Md5};
+use nestvm_protocol::Installer;
+use nix::mount::{MsFlags, mount, umount};
+
+use super::{VectorUse, Work};
+use crate::program;
+
+const DEVICE: &str = "/dev/vdb";
+const MOUNT_POINT: &str = "/mnt";
+/// Each pass over the packages starts in an empty root, until this many fill the disk.
+const ROOTS: usize = 16;
+
+pub struct Install {
+    packages: Vec<Vec<u8>>,
+    installed: usize,
+    /// Each root with the number of a package that it holds.
+    contents: BTreeSet<(PathBuf, usize)>,
+}
+
+impl Install {
+    pub fn open(installer: &Installer) -> Result<Self> {
+        // Tables that are initialised lazily would be written during the measurement.
+        let options = "-q -F -t ext4 -b 4096 -N 4096 -E lazy_itable_init=0,nodiscard";
+        let mut mkfs = program::bundled(&installer.mkfs);
+        program::output(mkfs.args(options.split(' ')).arg(DEVICE)).context("mke2fs failed")?;
+        mount_disk()?;
+        Ok(Self {
+            packages: (installer.packages.iter().map(fs::read)).collect::<Result<_, _>>()?,
+            installed: 0,
+            contents: BTreeSet::new(),
+        })
+    }
+}
+
+fn mount_disk() -> Result<()> {
+    let (flags, options) = (MsFlags::empty(), None::<&str>);
+    mount(Some(DEVICE), MOUNT_POINT, Some("ext4"), flags, options)
+        .context("cannot mount the disk; the kernel needs CONFIG_EXT4_FS=y")
+}
+
+impl Work for Install {
+    fn run(&mut self, ops: u64, vectors: VectorUse) -> Result<()> {
+        for _ in 0..ops {
+            vectors.touch();
+            let count = self.packages.len();
+            let (pass, package) = (self.installed / count, self.installed % count);
+            let root = Path::new(MOUNT_POINT).join((pass % ROOTS).to_string());
+            unpack(&self.packages[package], &root).context("cannot unpack a package")?;
+            self.contents.insert((root, package));
+            self.installed += 1;
+        }
+        Ok(())
+    }
+
+    /// Checks the files as the disk has them, and not as the cache does.
+    fn finish(&mut self) -> Result<Vec<u8>> {
+        umount(MOUNT_POINT)?;
+        mount_disk()?;
+        for (root, package) in &self.contents {
+            verify(&self.packages[*package], root)?;
+        }
+        umount(MOUNT_POINT)?;
+        Ok(Vec::new())
+    }
+}
+
+/// One of a package's two archives.
+fn member(package: &[u8], name: &str) -> Result<tar::Archive<impl Read + use<>>> {
+    let mut members = ar::Archive::new(package);
+    while let Some(member) = members.next_entry() {
+        let mut member = member?;
+        if member.header().identifier() == name.as_bytes() {
+            let mut bytes = Vec::new();
+            member.read_to_end(&mut bytes)?;
+            let reader = XzReader::new(std::io::Cursor::new(bytes), false);
+            return Ok(tar::Archive::new(reader));
+        }
+    }
+    bail!("a package has no {name}")
+}
+
+/// Writes every file under another name, syncs each and renames it, then records the package.
+fn unpack(package: &[u8], root: &Path) -> Result<()> {
+    let mut staged = Vec::new();
+    let mut list = String::new();
+    for entry in member(package, "data.tar.xz")?.entries()? {
+        let mut entry = entry?;
+        let path: PathBuf = root.join(entry.path()?).components().collect();
+        list += &format!("{}\n", path.display());
+        let kind = entry.header().entry_type();
+        if kind.is_dir() {
+            fs::create_dir_all(&path)?;
+        } else {
+            entry.unpack(staging_name(&path))?;
+            staged.push((path, kind.is_file()));
+        }
+    }
+    for (path, is_file) in staged {
+        commit(&path, is_file)?;
+    }
+    let record = root.join("status");
+    fs::write(staging_name(&record), list)?;
+    commit(&record, true)?;
+    Ok(File::open(root)?.sync_all()?)
+}
+
+fn staging_name(path: &Path) -> PathBuf {
+    path.with_added_extension("dpkg-new")
+}
+
+fn commit(path: &Path, has_data: bool) -> Result<()> {
+    let staged = staging_name(path);
+    if has_data {
+        File::open(&staged)?.sync_all()?;
+    }
+    Ok(fs::rename(staged, path)?)
+}
+
+/// Compares the files with the sums that Debian put in the package.
+fn verify(package: &[u8], root: &Path) -> Result<()> {
+    let mut sums = String::new();
+    for entry in member(package, "control.tar.xz")?.entries()? {
+        let mut entry = entry?;
+        if entry.path()?.ends_with("md5sums") {
+            entry.read_to_string(&mut sums)?;
+        }
+    }
+    ensure!(!sums.is_empty(), "a package has no md5sums");
+    for (expected, path) in sums.lines().filter_map(|line| line.split_once("  ")) {
+        let contents = fs::read(root.join(path)).with_context(|| format!("{path} is missing"))?;
+        let found = format!("{:x}", Md5::digest(contents));
+        ensure!(found == expected, "{path} came back changed");
+    }
+    Ok(())
+}

@@ -1,0 +1,98 @@
+//! `ctxsw` and `ipi`: two processes pass a counter back and forth through pipes.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::ValueEnum;
+use nestvm_protocol::FpUse;
+use rustix::process::Pid;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use super::{Operation, VectorUse};
+
+pub const PARTNER_ROLE: &str = "partner";
+
+#[derive(Clone, Copy)]
+pub enum Placement {
+    OneCpu,
+    TwoCpus,
+}
+
+pub struct PingPong {
+    partner: Child,
+    to_partner: io::PipeWriter,
+    from_partner: io::PipeReader,
+    counter: u8,
+    allowed_cpus: CpuSet,
+}
+
+impl PingPong {
+    pub fn start(placement: Placement, fp: FpUse) -> Result<Self> {
+        let fp = fp.to_possible_value().context("no value is hidden")?;
+        let ((input, to_partner), (from_partner, output)) = (io::pipe()?, io::pipe()?);
+        let partner = Command::new(std::env::current_exe()?)
+            .args([PARTNER_ROLE, fp.get_name()])
+            .stdin(Stdio::from(input))
+            .stdout(output)
+            .spawn()?;
+        let game = Self {
+            partner,
+            to_partner,
+            from_partner,
+            counter: 0,
+            allowed_cpus: sched_getaffinity(None)?,
+        };
+        let partners_cpu = match placement {
+            Placement::OneCpu => 0,
+            Placement::TwoCpus => 1,
+        };
+        pin(None, 0)?;
+        pin(Some(Pid::from_child(&game.partner)), partners_cpu)?;
+        Ok(game)
+    }
+}
+
+fn pin(process: Option<Pid>, cpu: usize) -> Result<()> {
+    let mut only = CpuSet::new();
+    only.set(cpu);
+    sched_setaffinity(process, &only).with_context(|| format!("cannot run on CPU {cpu}"))
+}
+
+impl Operation for PingPong {
+    fn operate(&mut self) -> Result<()> {
+        let mut answer = [0];
+        self.to_partner.write_all(&[self.counter])?;
+        self.from_partner.read_exact(&mut answer)?;
+        self.counter = self.counter.wrapping_add(1);
+        ensure!(answer[0] == self.counter, "the partner lost count");
+        Ok(())
+    }
+}
+
+impl Drop for PingPong {
+    fn drop(&mut self) {
+        // None of these fails while the partner is our child and the processors exist.
+        let _ = self.partner.kill();
+        let _ = self.partner.wait();
+        let _ = sched_setaffinity(None, &self.allowed_cpus);
+    }
+}
+
+/// The other process.
+pub fn partner(fp: &OsStr) -> Result<()> {
+    let fp = FpUse::from_str(&fp.to_string_lossy(), false).map_err(|error| anyhow!(error))?;
+    let vectors = VectorUse::new(fp)?;
+    // The standard streams' buffers would copy with vector registers.
+    let mut input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let mut counter = [0];
+    while input.read(&mut counter)? > 0 {
+        vectors.touch();
+        output.write_all(&[counter[0].wrapping_add(1)])?;
+    }
+    Ok(())
+}

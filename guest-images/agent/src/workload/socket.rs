@@ -1,0 +1,159 @@
+//! Latency and throughput to the level above, after netperf's TCP_RR and TCP_STREAM, and the
+//! server that the level above runs for them.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::os::fd::OwnedFd;
+use std::thread;
+
+use anyhow::{Context, Result, ensure};
+use nestvm_protocol::{Network, STREAM_MESSAGE_BYTES};
+
+use super::{Operation, VectorUse, Work, pattern};
+use crate::vm::Listener;
+
+const TCP_PORT: u16 = 12865;
+const MESSAGE_WORDS: usize = STREAM_MESSAGE_BYTES as usize / 8;
+
+// A connection's first byte.
+const REQUESTS: u8 = b'r';
+const STREAM: u8 = b's';
+
+const SERVER_GONE: &str = "the server at the level above has gone";
+
+pub fn serve_tcp(network: Network) -> Result<()> {
+    let listener = TcpListener::bind((network.gateway(), TCP_PORT))
+        .with_context(|| format!("cannot listen on {}:{TCP_PORT}", network.gateway()))?;
+    serve(move || plain(listener.accept()?.0));
+    Ok(())
+}
+
+pub fn serve_vsock(listener: Listener) {
+    serve(move || listener.accept());
+}
+
+pub fn dial_tcp(network: Network) -> Result<File> {
+    let stream = TcpStream::connect((network.gateway(), TCP_PORT));
+    plain(stream.context("cannot reach the level above over TCP")?)
+}
+
+fn plain(stream: TcpStream) -> Result<File> {
+    stream.set_nodelay(true)?;
+    Ok(OwnedFd::from(stream).into())
+}
+
+/// One client at a time, so that a guest can claim no more than one buffer.
+fn serve(accept: impl Fn() -> Result<File> + Send + 'static) {
+    thread::spawn(move || {
+        while let Ok(client) = accept() {
+            // Every connection ends in an error, and the client reports those that matter.
+            let _ = answer(client);
+        }
+    });
+}
+
+fn answer(mut client: File) -> Result<()> {
+    if read_byte(&mut client)? == REQUESTS {
+        loop {
+            let request = read_byte(&mut client)?;
+            client.write_all(&[!request])?;
+        }
+    }
+    let mut message = vec![0; MESSAGE_WORDS];
+    let mut number = 0;
+    loop {
+        let mut count = [0; 8];
+        client.read_exact(&mut count)?;
+        let mut intact = true;
+        for _ in 0..u64::from_le_bytes(count) {
+            client.read_exact(bytemuck::cast_slice_mut(&mut message))?;
+            intact &= message[0] == number && pattern::matches(&message[1..], 0);
+            number += 1;
+        }
+        client.write_all(&[intact.into()])?;
+    }
+}
+
+fn read_byte(stream: &mut File) -> Result<u8> {
+    let mut byte = [0];
+    stream.read_exact(&mut byte)?;
+    Ok(byte[0])
+}
+
+pub struct RequestResponse {
+    server: File,
+    request: u8,
+}
+
+impl RequestResponse {
+    pub fn over(mut server: File) -> Result<Self> {
+        server.write_all(&[REQUESTS])?;
+        Ok(Self { server, request: 0 })
+    }
+}
+
+impl Operation for RequestResponse {
+    fn operate(&mut self) -> Result<()> {
+        self.request = self.request.wrapping_add(1);
+        self.server
+            .write_all(&[self.request])
+            .context(SERVER_GONE)?;
+        let response = read_byte(&mut self.server).context(SERVER_GONE)?;
+        ensure!(response == !self.request, "a response came back changed");
+        Ok(())
+    }
+}
+
+pub struct Stream {
+    server: File,
+    /// Its number, and then the pattern.
+    message: Vec<u64>,
+}
+
+impl Stream {
+    pub fn over(mut server: File) -> Result<Self> {
+        server.write_all(&[STREAM])?;
+        let mut message = vec![0; MESSAGE_WORDS];
+        pattern::fill(&mut message[1..], 0);
+        Ok(Self { server, message })
+    }
+}
+
+impl Work for Stream {
+    fn run(&mut self, ops: u64, vectors: VectorUse) -> Result<()> {
+        self.server.write_all(&ops.to_le_bytes())?;
+        for _ in 0..ops {
+            vectors.touch();
+            let bytes = bytemuck::cast_slice(&self.message);
+            self.server.write_all(bytes).context(SERVER_GONE)?;
+            self.message[0] += 1;
+        }
+        let intact = read_byte(&mut self.server).context(SERVER_GONE)?;
+        ensure!(intact == 1, "the stream arrived changed");
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use nestvm_protocol::FpUse;
+
+    use super::*;
+
+    #[test]
+    fn the_server_notices_a_lost_or_changed_message() {
+        let vectors = VectorUse::new(FpUse::None).unwrap();
+        for changed_word in [0, MESSAGE_WORDS - 1] {
+            let (near, far) = UnixStream::pair().unwrap();
+            thread::spawn(|| answer(OwnedFd::from(far).into()));
+            let mut stream = Stream::over(OwnedFd::from(near).into()).unwrap();
+            stream.run(3, vectors).unwrap();
+            stream.message[changed_word] += 1;
+            let error = stream.run(1, vectors).unwrap_err();
+            assert_eq!(error.to_string(), "the stream arrived changed");
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Programs from outside the project that run inside a stack.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use goblin::elf::Elf;
+use walkdir::WalkDir;
+
+use crate::busybox::ensure_static_arm64;
+use crate::cache::Cache;
+use crate::debian::{Packages, Suite, arm64_packages};
+use crate::digest::Fields;
+use crate::files::{self, Content};
+
+/// Small packages of the base system, from a few files to two dozen.
+const INSTALLED_PACKAGES: [&str; 5] = ["base-passwd", "dash", "hostname", "netbase", "zlib1g"];
+
+/// What the `install` workload needs.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct InstallSet {
+    /// A directory with `mke2fs` as its `program`, a `loader` and libraries.
+    pub mkfs: PathBuf,
+    /// The `.deb` files to unpack.
+    pub packages: Vec<PathBuf>,
+}
+
+/// Fetches the packages of the `install` workload, and the program that formats its disk.
+pub fn install_set(cache: &Cache) -> Result<InstallSet> {
+    let names = [&INSTALLED_PACKAGES[..], &["e2fsprogs"]].concat();
+    let fetched = arm64_packages(cache, Suite::Stable, &names)?;
+    let is_installed = |deb: &&PathBuf| {
+        let file = deb.file_name().unwrap_or_default().to_string_lossy();
+        INSTALLED_PACKAGES.contains(&file.split('_').next().unwrap_or_default())
+    };
+    Ok(InstallSet {
+        mkfs: bundle(cache, &fetched, "usr/sbin/mke2fs")?,
+        packages: fetched.debs.iter().filter(is_installed).cloned().collect(),
+    })
+}
+
+/// Fetches Debian's arm64 QEMU. Returns a directory with it as `program`, a `loader` and libraries.
+pub fn guest_qemu(cache: &Cache) -> Result<PathBuf> {
+    let fetched = arm64_packages(cache, Suite::Backports, &["qemu-system-arm"])?;
+    bundle(cache, &fetched, "usr/bin/qemu-system-aarch64")
+}
+
+/// Fails unless `path` is a static arm64 program, which is all that a guest can run by itself.
+pub fn check_guest_program(path: &Path) -> Result<()> {
+    anyhow::ensure!(path.metadata()?.is_file(), "it is not a file");
+    ensure_static_arm64(&files::read(path)?)
+}
+
+/// Gathers a dynamic program and just what it loads, since every level has to hold a copy.
+fn bundle(cache: &Cache, packages: &Packages, program: &str) -> Result<PathBuf> {
+    let source = packages.root.parent().and_then(Path::file_name);
+    let source = source.unwrap_or_default().as_encoded_bytes();
+    let key = Fields::default().add(source).add(program).key();
+    cache
+        .entry(&format!("programs/{key}"), |staging, _| {
+            let libraries: HashMap<_, _> = WalkDir::new(packages.root.join("usr/lib"))
+                .into_iter()
+                .flatten()
+                .filter(|entry| entry.path().is_file())
+                .map(|entry| (entry.file_name().to_owned(), entry.into_path()))
+                .collect();
+            let library = |name: &str| {
+                let name = Path::new(name).file_name().unwrap_or_default();
+                let path = libraries.get(name).cloned();
+                path.with_context(|| format!("no package has {}", name.display()))
+            };
+
+            let mut seen = BTreeSet::new();
+            let mut pending = vec![("program".to_owned(), packages.root.join(program))];
+            while let Some((name, path)) = pending.pop() {
+                let bytes = files::read(&path)?;
+                let elf = Elf::parse(&bytes)?;
+                let loader = elf.interpreter.map(|path| ("loader", path));
+                // The loader is loaded already, under its usual name.
+                let needed = elf
+                    .libraries
+                    .iter()
+                    .filter(|name| !name.starts_with("ld-linux"));
+                for (name, source) in needed.map(|name| (*name, *name)).chain(loader) {
+                    if seen.insert(name.to_owned()) {
+                        pending.push((name.into(), library(source)?));
+                    }
+                }
+                Content::Program(bytes).write(&staging.join(name))?;
+            }
+            Ok(())
+        })
+        .with_context(|| format!("cannot gather Debian's /{program} and its libraries"))
+}

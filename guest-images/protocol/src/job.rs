@@ -1,0 +1,146 @@
+//! Work to be measured, and what comes back.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Network, Switches, TrapCounters};
+
+/// The size of each half of the scratch disk: the one that is read, and the one that is written.
+pub const SCRATCH_REGION_BYTES: u32 = 8 << 20;
+
+/// What one operation of a streaming workload sends.
+pub const STREAM_MESSAGE_BYTES: u32 = 64 << 10;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Job {
+    pub workload: Workload,
+    pub fp: FpUse,
+    pub blocks: Blocks,
+    /// The program and the arguments of `Workload::Command`.
+    pub command: Vec<OsString>,
+    pub warm_up_ops: u64,
+    pub ops: u64,
+    /// One entry per hypervisor, L0 first.
+    pub switches: Vec<Switches>,
+}
+
+impl Job {
+    /// How many `Measurement`s answer it. Boots are measured one by one, to leave out their ends.
+    pub fn windows(&self) -> u64 {
+        match self.workload {
+            Workload::Boot => self.ops,
+            _ => 1,
+        }
+    }
+}
+
+/// The requests of a block workload.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Blocks {
+    pub bytes: u32,
+    pub queue_depth: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Workload {
+    /// One device register write, handled by the last VMM
+    Mmio,
+    /// One random 4 KiB O_DIRECT read
+    BlkRead,
+    /// One random 4 KiB O_DIRECT write, and a flush
+    BlkWrite,
+    /// One sequential 512 KiB O_DIRECT read
+    BlkSeq,
+    /// One byte to the level above over TCP, and one back
+    NetRr,
+    /// 64 KiB to the level above over TCP
+    NetStream,
+    /// One byte to the level above over vsock, and one back
+    Vsock,
+    /// 64 KiB to the level above over vsock
+    VsockStream,
+    /// One Debian package unpacked onto ext4, with syncs
+    Install,
+    /// One getppid
+    Syscall,
+    /// One round trip between two processes on one CPU
+    Ctxsw,
+    /// One message among 20 senders and 20 receivers
+    Messaging,
+    /// One round trip between two processes on two CPUs
+    Ipi,
+    /// One sleep of 1 ms
+    Timer,
+    /// The first touch of one page
+    Pagefault,
+    /// From the VMM's start to the guest's init
+    Boot,
+    /// The program after `--`
+    Command,
+}
+
+/// What workloads need from the last hypervisor, besides the scratch disk.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Fixtures {
+    /// An empty disk after the scratch disk.
+    pub blank_disk: bool,
+    /// A network of the last two levels alone, with a server at its gateway.
+    pub network: Option<Network>,
+    pub vsock_server: bool,
+    pub installer: Option<Installer>,
+    /// The last hypervisor does the work, which is to boot its guest.
+    pub boots: bool,
+}
+
+/// As paths on this level.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Installer {
+    /// A directory with `mke2fs` as its `program`, a `loader` and libraries.
+    pub mkfs: PathBuf,
+    pub packages: Vec<PathBuf>,
+}
+
+/// The vector registers that a workload touches between operations.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum FpUse {
+    None,
+    Fpsimd,
+    Sve,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Rendezvous {
+    /// Set the switches. One entry per hypervisor, L0 first.
+    Switch(Vec<Switches>),
+    /// Read the counters.
+    Mark,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Measurement {
+    pub elapsed_ns: u64,
+    /// The longest vector of the level that did the work.
+    pub sve_bits: Option<u16>,
+    /// Each hypervisor's counters at each mark, L0 first. The operations lie between the last
+    /// two marks. The windows before them are empty, and give the cost of marking.
+    pub marks: Vec<Vec<TrapCounters>>,
+    /// Filled in by the last hypervisor.
+    pub vmm: VmmRecord,
+    /// The end of what a command printed.
+    #[serde(with = "serde_bytes")]
+    pub output: Vec<u8>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct VmmRecord {
+    pub version: String,
+    /// Its arguments, and its configuration file if it has one.
+    pub configuration: String,
+}
+
+/// The number of marks in a measurement: three empty windows and the real one.
+pub const MARKS: usize = 5;

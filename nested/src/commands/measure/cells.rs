@@ -1,0 +1,180 @@
+//! From the options of `measure` to the cells of its matrix.
+
+use std::sync::LazyLock;
+
+use anyhow::{Result, bail, ensure};
+use clap::ValueEnum;
+use clap::builder::PossibleValue;
+use nestvm_images::{Cache, KernelSpec};
+use nestvm_protocol::{FpUse, SveLength, Workload};
+
+use super::Args;
+use crate::host::Host;
+use crate::matrix::Cell;
+use crate::meter::Case;
+use crate::stack::Level;
+use crate::stack::values::Kernel;
+use crate::{progress, workload};
+
+/// What a guest's kernel and its initramfs take of its RAM.
+const GUEST_OVERHEAD_MIB: u64 = 64;
+const PAGES_PER_MIB: u64 = 256;
+
+/// One word of `--workload`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Selection {
+    One(Workload),
+    All,
+}
+
+impl ValueEnum for Selection {
+    fn value_variants<'a>() -> &'a [Self] {
+        static ALL: LazyLock<Vec<Selection>> = LazyLock::new(|| {
+            let each = built_in().map(Selection::One);
+            each.chain([Selection::All]).collect()
+        });
+        &ALL
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        match self {
+            Self::One(workload) => workload.to_possible_value(),
+            Self::All => Some(PossibleValue::new("all").help("Each of the above")),
+        }
+    }
+}
+
+fn built_in() -> impl Iterator<Item = Workload> {
+    let all = Workload::value_variants().iter().copied();
+    all.filter(|workload| *workload != Workload::Command)
+}
+
+fn workloads(args: &Args) -> Vec<Workload> {
+    let chosen = args.workload.iter().flat_map(|selection| match selection {
+        Selection::One(workload) => vec![*workload],
+        Selection::All => built_in().collect(),
+    });
+    let command = (!args.command.is_empty()).then_some(Workload::Command);
+    chosen.chain(command).collect()
+}
+
+/// Refuses what is wrong on any host, before anything is built.
+pub fn check(args: &Args, stacks: &[Vec<Level>]) -> Result<()> {
+    for levels in stacks {
+        ensure!(
+            levels.len() > 1,
+            "depth 0 has no VMM for these workloads to use; start at depth 1"
+        );
+        ensure!(
+            args.fp != FpUse::Sve || levels.iter().all(|level| level.sve != SveLength::Off),
+            "--fp sve needs SVE, which --sve-vl off removes; drop one of them"
+        );
+    }
+    ensure!(
+        (args.block_size, args.queue_depth) == (None, None)
+            || workloads(args).into_iter().any(workload::is_block),
+        "--block-size and --queue-depth are for blk-read, blk-write and blk-seq; add one of those"
+    );
+    Ok(())
+}
+
+/// By depth, then workload, stack, kernel and variant. This builds any patched kernel.
+pub fn all(args: &Args, stacks: &[Vec<Level>], host: Host) -> Result<Vec<Cell>> {
+    let names = args.patch.iter().filter_map(|path| path.file_name());
+    let names: Vec<_> = names.map(|name| name.display().to_string()).collect();
+    let mut patches = vec![None];
+    if !args.patch.is_empty() {
+        patches.push(Some(names.join(" + ")));
+        if host == Host::Kvm {
+            progress::say("L0 is a real machine, so --patch changes only the levels below it");
+        }
+    }
+
+    let mut cells = Vec::new();
+    for same_depth in stacks.chunk_by(|a, b| a.len() == b.len()) {
+        for workload in workloads(args) {
+            for stack in same_depth {
+                let case = case(args, workload, host, stack)?;
+                for patch in &patches {
+                    let levels = levels_for(workload, stack);
+                    for variant in &args.variant {
+                        cells.push(Cell {
+                            index: cells.len(),
+                            levels: levels.clone(),
+                            patch: patch.clone(),
+                            case: Case {
+                                variant: variant.clone(),
+                                ..case.clone()
+                            },
+                        });
+                    }
+                }
+            }
+        }
+    }
+    for cell in cells.iter_mut().filter(|cell| cell.patch.is_some()) {
+        apply_patches(args, &mut cell.levels)?;
+    }
+    Ok(cells)
+}
+
+fn case(args: &Args, workload: Workload, host: Host, levels: &[Level]) -> Result<Case> {
+    let depth = levels.len() - 1;
+    let mut ops = args
+        .ops
+        .unwrap_or(workload::default_ops(workload, host, depth));
+    if workload == Workload::Pagefault {
+        let spare_mib = u64::from(levels[depth].memory_mib).saturating_sub(GUEST_OVERHEAD_MIB);
+        let pages = spare_mib * PAGES_PER_MIB * 9 / 10;
+        ensure!(
+            args.ops <= Some(pages),
+            "pagefault has {pages} pages to touch; lower --ops, or raise --memory"
+        );
+        ops = ops.min(pages);
+    }
+    let (bytes, queue_depth) = match workload::is_block(workload) {
+        true => (args.block_size, args.queue_depth),
+        false => (None, None),
+    };
+    Ok(Case {
+        workload,
+        variant: Default::default(),
+        fp: args.fp,
+        blocks: workload::blocks(workload, bytes, queue_depth)?,
+        command: match workload {
+            Workload::Command => args.command.clone(),
+            _ => Vec::new(),
+        },
+        ops,
+    })
+}
+
+fn levels_for(workload: Workload, stack: &[Level]) -> Vec<Level> {
+    let mut levels = stack.to_vec();
+    if workload == Workload::Ipi && stack[stack.len() - 1].vcpus < 2 {
+        for level in &mut levels {
+            level.vcpus = level.vcpus.max(2);
+        }
+    }
+    levels
+}
+
+fn apply_patches(args: &Args, levels: &mut [Level]) -> Result<()> {
+    let mut patched_any = false;
+    for level in levels {
+        if let Kernel::Built { release, series } = level.kernel {
+            let spec = KernelSpec {
+                release,
+                series,
+                source: None,
+                patches: args.patch.clone(),
+            };
+            level.kernel = Kernel::Image(nestvm_images::kernel(&Cache::open()?, &spec)?);
+            patched_any = true;
+        }
+    }
+    if !patched_any {
+        bail!("--patch needs a kernel that nestvm builds; use --kernel 7.3 or 6.18");
+    }
+    Ok(())
+}

@@ -1,0 +1,75 @@
+//! The value of `--host`.
+
+use std::str::FromStr;
+
+use anyhow::{Context, Result};
+
+use super::{HostChoice, Reach, ssh};
+
+const FORMS: &str = "use auto, kvm, emulator or ssh://[USER@]NAME[:PORT][/kvm|/emulator]";
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Place {
+    /// `None` is this machine.
+    destination: Option<String>,
+    choice: HostChoice,
+}
+
+impl Place {
+    /// What the host there can do, and the host that `auto` passed over for it.
+    pub fn reach(&self) -> Result<(Reach, Option<Reach>)> {
+        match &self.destination {
+            None => Ok(super::choose(self.choice)),
+            Some(destination) => ssh::choose(destination, self.choice)
+                .with_context(|| format!("cannot use {destination}")),
+        }
+    }
+}
+
+impl From<HostChoice> for Place {
+    fn from(choice: HostChoice) -> Self {
+        Self {
+            destination: None,
+            choice,
+        }
+    }
+}
+
+impl FromStr for Place {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let (machine, choice) = match text.strip_prefix("ssh://") {
+            None => (None, text),
+            Some(rest) => match rest.split_once('/').unwrap_or((rest, "")) {
+                ("", _) => return Err(FORMS.into()),
+                (machine, "") => (Some(machine), "auto"),
+                (machine, choice) => (Some(machine), choice),
+            },
+        };
+        Ok(Self {
+            destination: machine.map(|machine| format!("ssh://{machine}")),
+            choice: clap::ValueEnum::from_str(choice, false).map_err(|_| FORMS)?,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_place_is_a_machine_and_a_kind_of_host() {
+        let remote = |choice| Place {
+            destination: Some("ssh://me@[::1]:22".into()),
+            choice,
+        };
+        assert_eq!("kvm".parse(), Ok(Place::from(HostChoice::Kvm)));
+        assert_eq!("ssh://me@[::1]:22/".parse(), Ok(remote(HostChoice::Auto)));
+        assert_eq!("ssh://me@[::1]:22/kvm".parse(), Ok(remote(HostChoice::Kvm)));
+        for text in ["", "ssh://", "ssh://box/tmp", "me@box", "-oProxyCommand=x"] {
+            assert_eq!(text.parse::<Place>(), Err(FORMS.into()), "{text}");
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! Another machine as the host, through the system's OpenSSH client.
+//!
+//! That machine needs no nestvm: each stack brings its images along, and removes them at its end.
+
+use std::fs::File;
+use std::io::{self, Seek};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use nestvm_images::Cache;
+
+use super::{HostChoice, Reach, emulator, kvm};
+use crate::progress::printable;
+
+/// The program of a [`Remote::command`] may write to this pipe, which leads to standard error.
+pub const CONSOLE: &str = "console";
+
+/// A file of the upload that the program reads before its standard input.
+pub const FIRST_INPUT: &str = "requests";
+
+const GREETING: &str = "nestvm";
+
+#[derive(Clone, Debug)]
+pub struct Remote {
+    /// As `ssh://[USER@]NAME[:PORT]`.
+    pub destination: String,
+    pub cpus: usize,
+    temporary: PathBuf,
+}
+
+/// What `destination` can do as the chosen kind of host, and the kind that `auto` passed over.
+pub fn choose(destination: &str, choice: HostChoice) -> Result<(Reach, Option<Reach>)> {
+    let facts = [
+        GREETING,
+        "$(uname -m)",
+        "$(nproc)",
+        "${TMPDIR:-/tmp}",
+        &format!("$({} --version | head -n 1)", emulator::QEMU),
+        "$(cat /proc/cmdline)",
+        &format!("$(cat {})", kvm::HUGE_PAGES),
+    ];
+    let script = facts.map(|fact| format!("echo \"{fact}\"")).join("; ");
+    let printed = output(ssh(destination, &script).stdin(Stdio::null()))?;
+    let lines: Vec<_> = printed.lines().collect();
+    let [
+        GREETING,
+        machine,
+        cpus,
+        temporary,
+        qemu,
+        boot_args,
+        huge_pages,
+    ] = lines[..]
+    else {
+        anyhow::bail!(
+            "its shell prints text of its own, which would corrupt the link; silence its \
+             start-up files for logins without a terminal"
+        );
+    };
+    let remote = Remote {
+        destination: destination.into(),
+        cpus: cpus.parse().unwrap_or(1),
+        temporary: temporary.into(),
+    };
+    let kvm = match machine {
+        "aarch64" => kvm::assess(remote.probe_kvm()?, boot_args, huge_pages),
+        _ => kvm::absent(&format!(
+            "that machine is {}, not arm64",
+            printable(machine)
+        )),
+    };
+    let there = |reach: Reach| Reach {
+        description: format!(
+            "{} on {destination}",
+            reach.description.replace("this machine's ", "")
+        ),
+        remote: Some(remote.clone()),
+        ..reach
+    };
+    Ok(super::between(
+        choice,
+        || there(kvm),
+        || there(emulator::assess(Some(qemu.into()))),
+    ))
+}
+
+impl Remote {
+    fn probe_kvm(&self) -> Result<kvm::Probe> {
+        let agent = nestvm_images::userland(&Cache::open()?)?.agent;
+        let script = "file=$(mktemp) && cat >\"$file\" && chmod +x \"$file\" && \"$file\" probe; \
+                      status=$?; rm -f \"$file\"; exit $status";
+        let printed = output(ssh(&self.destination, script).stdin(File::open(agent)?))?;
+        Ok(serde_json::from_str(&printed)?)
+    }
+
+    /// A directory there, with the name of a temporary one here.
+    pub fn directory(&self, local: &Path) -> PathBuf {
+        let name = local.file_name().unwrap_or_default();
+        // That machine may be this one.
+        self.temporary.join(name).with_extension("remote")
+    }
+
+    /// Unpacks the first `upload_bytes` of standard input in `directory`, and runs `program` there
+    /// on the rest. The end of that input ends the program, and removes the directory.
+    pub fn command(&self, directory: &Path, upload_bytes: u64, program: &Command) -> Command {
+        let words = [program.get_program()]
+            .into_iter()
+            .chain(program.get_args());
+        let program = shell_words::join(words.map(|word| word.to_string_lossy()));
+        let directory = shell_words::quote(&directory.to_string_lossy()).into_owned();
+        let script = format!(
+            "mkdir -m 700 {directory} && cd {directory} || exit; \
+             trap 'kill $copier 2>/dev/null; rm -rf \"$PWD\"' EXIT; trap exit HUP PIPE TERM; \
+             head -c {upload_bytes} | tar -xmof - && mkfifo input {CONSOLE} || exit; \
+             cat {CONSOLE} >&2 & copier=$!; \
+             {program} <input & program=$!; exec 3<&0; \
+             {{ cat {FIRST_INPUT} - <&3 >input; kill $program; }} >/dev/null 2>&1 & \
+             wait $program"
+        );
+        ssh(&self.destination, &script)
+    }
+}
+
+/// An archive of files and directories under the given names, ready to be read.
+pub fn upload(items: &[(PathBuf, String)]) -> io::Result<File> {
+    let mut archive = tar::Builder::new(tempfile::tempfile()?);
+    for (source, name) in items {
+        if source.is_dir() {
+            archive.append_dir_all(name, source)?;
+        } else {
+            archive.append_path_with_name(source, name)?;
+        }
+    }
+    let mut file = archive.into_inner()?;
+    file.rewind()?;
+    Ok(file)
+}
+
+fn ssh(destination: &str, script: &str) -> Command {
+    let mut command = Command::new("ssh");
+    // Stacks run in the background and side by side, so nobody could answer a prompt.
+    command
+        .args(["-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=30"])
+        .args(["-o", "ServerAliveInterval=30", "-o", "LogLevel=ERROR", "--"])
+        .arg(destination)
+        // The login shell need not be a POSIX one.
+        .arg(shell_words::join(["exec", "sh", "-c", script]));
+    command
+}
+
+fn output(ssh: &mut Command) -> Result<String> {
+    let output = ssh
+        .output()
+        .context("cannot run ssh; install OpenSSH's client")?;
+    ensure!(
+        output.status.success(),
+        "{}; ssh must reach it without a prompt",
+        printable(String::from_utf8_lossy(&output.stderr).trim())
+    );
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}

@@ -1,0 +1,90 @@
+//! Which cells share a running stack.
+
+use nestvm_protocol::Workload;
+
+use super::Cell;
+use crate::stack::values::{SveVl, name};
+use crate::workload::Equipment;
+
+/// The cells that one start of a stack measures.
+pub struct Boot {
+    pub cells: Vec<Cell>,
+}
+
+impl Boot {
+    /// As few as are fair, shallowest first.
+    pub fn plan(cells: Vec<Cell>) -> Vec<Self> {
+        let mut boots: Vec<Self> = Vec::new();
+        for cell in cells {
+            match boots
+                .iter_mut()
+                .find(|boot| can_share(&boot.cells[0], &cell))
+            {
+                Some(boot) => boot.cells.push(cell),
+                None => boots.push(Self { cells: vec![cell] }),
+            }
+        }
+        boots
+    }
+
+    pub fn equipment(&self) -> Equipment {
+        let workloads = self.cells.iter().map(|cell| cell.case.workload);
+        workloads.fold(Equipment::default(), Equipment::with)
+    }
+
+    /// The fewest words that tell each of `boots` from the others.
+    pub fn labels(boots: &[Self]) -> Vec<String> {
+        let words: Vec<_> = boots.iter().map(Self::words).collect();
+        let label = |own: &[String; 6]| {
+            let rivals = || words.iter().filter(|other| other[0] == own[0]);
+            let telling = own.iter().enumerate().filter(|(index, word)| {
+                let tells = *index == 0 || rivals().any(|other| other[*index] != **word);
+                tells && words.len() > 1 && !word.is_empty()
+            });
+            let telling: Vec<_> = telling.map(|(_, word)| word.as_str()).collect();
+            telling.join(", ")
+        };
+        words.iter().map(label).collect()
+    }
+
+    fn words(&self) -> [String; 6] {
+        let cell = &self.cells[0];
+        let deepest = &cell.levels[cell.depth()];
+        let only_if = |condition: bool, word: String| if condition { word } else { String::new() };
+        let workload = cell.case.workload;
+        [
+            format!("depth {}", cell.depth()),
+            deepest.vmm.name().into(),
+            SveVl(deepest.sve).to_string(),
+            only_if(cell.patch.is_some(), "patched".into()),
+            only_if(deepest.vcpus > 1, format!("{} vCPUs", deepest.vcpus)),
+            match sharing(workload) {
+                Sharing::WithAny => String::new(),
+                Sharing::WithItself => name(&workload),
+                Sharing::Never => format!("{}, {}", name(&workload), cell.case.variant),
+            },
+        ]
+    }
+}
+
+#[derive(PartialEq)]
+enum Sharing {
+    WithAny,
+    WithItself,
+    Never,
+}
+
+fn sharing(workload: Workload) -> Sharing {
+    match workload {
+        // Its stack has no deepest level for other workloads to run in.
+        Workload::Boot => Sharing::WithItself,
+        // Memory is untouched only once, and a command may leave anything behind.
+        Workload::Pagefault | Workload::Command => Sharing::Never,
+        _ => Sharing::WithAny,
+    }
+}
+
+fn can_share(a: &Cell, b: &Cell) -> bool {
+    let rule = sharing(a.case.workload);
+    a.levels == b.levels && rule == sharing(b.case.workload) && rule != Sharing::Never
+}

@@ -1,0 +1,114 @@
+//! The results so far, which are saved as each one arrives.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result};
+
+use super::Cell;
+use crate::output::{self, OutputFile};
+use crate::results::statistics::Timing;
+use crate::results::{Clock, Environment, Results, Run};
+
+pub struct Journal {
+    environment: Environment,
+    /// Whatever else than a cell decides its figures.
+    context: String,
+    out: Option<OutputFile>,
+    /// By the index of the cell.
+    runs: Mutex<BTreeMap<usize, Run>>,
+}
+
+impl Journal {
+    pub fn new(environment: Environment, inputs: &str, out: Option<OutputFile>) -> Self {
+        Self {
+            context: format!("{environment:?}{inputs}"),
+            environment,
+            out,
+            runs: Mutex::default(),
+        }
+    }
+
+    /// Takes over the runs of an earlier command, and returns how many there were.
+    pub fn resume(&self, path: &Path, cells: &[Cell]) -> Result<usize> {
+        if !path.exists() {
+            return Ok(0);
+        }
+        let indices: BTreeMap<_, _> = cells
+            .iter()
+            .map(|cell| (cell.fingerprint(&self.context), cell.index))
+            .collect();
+        let mut runs = self.runs();
+        for run in Results::read(path)?.runs {
+            let index = run.case.as_ref().and_then(|case| indices.get(case));
+            let index = index.with_context(|| {
+                format!(
+                    "cannot resume {}: its {} at depth {} was measured with other options, hosts \
+                     or images; repeat the first command, or choose another --out",
+                    path.display(),
+                    run.workload,
+                    run.depth
+                )
+            })?;
+            runs.insert(*index, run);
+        }
+        Ok(runs.len())
+    }
+
+    /// How often a cell has been measured.
+    pub fn repetitions(&self, cell: &Cell) -> usize {
+        self.runs().get(&cell.index).map_or(0, |run| {
+            let timing = run.timing.as_ref();
+            timing.map_or(1, |timing| timing.samples_ns.len())
+        })
+    }
+
+    pub fn record(&self, cell: &Cell, mut run: Run) -> Result<()> {
+        let mut runs = self.runs();
+        let sample = run.ns_per_op;
+        let mut samples = Vec::new();
+        if let Some(mut mean) = runs.remove(&cell.index) {
+            samples = mean.timing.take().map_or(samples, |old| old.samples_ns);
+            mean.average_in(&run, samples.len() as u64);
+            run = mean;
+        }
+        samples.push(sample);
+        run.timing = (self.environment.clock == Clock::Wall).then(|| Timing::of(samples));
+        run.patch.clone_from(&cell.patch);
+        run.case = Some(cell.fingerprint(&self.context));
+        runs.insert(cell.index, run);
+
+        // A pipe or a device would get every version, one after another.
+        let out = self.out.as_ref().filter(|out| !out.is_stream());
+        out.map_or(Ok(()), |out| self.save(out, &runs))
+    }
+
+    /// Writes to a pipe or a device, which `record` passes over.
+    pub fn finish(&self) -> Result<()> {
+        let out = self.out.as_ref().filter(|out| out.is_stream());
+        out.map_or(Ok(()), |out| self.save(out, &self.runs()))
+    }
+
+    /// `None` if nothing has finished.
+    pub fn results(&self) -> Option<Results> {
+        self.results_of(&self.runs())
+    }
+
+    fn save(&self, out: &OutputFile, runs: &BTreeMap<usize, Run>) -> Result<()> {
+        let results = self.results_of(runs);
+        results.map_or(Ok(()), |results| out.write(&output::json(&results)?))
+    }
+
+    fn results_of(&self, runs: &BTreeMap<usize, Run>) -> Option<Results> {
+        let environment = Environment {
+            kernel: runs.values().next()?.kernel.clone(),
+            ..self.environment.clone()
+        };
+        Some(Results::new(environment, runs.values().cloned().collect()))
+    }
+
+    fn runs(&self) -> MutexGuard<'_, BTreeMap<usize, Run>> {
+        self.runs.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

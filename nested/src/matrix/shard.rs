@@ -1,0 +1,41 @@
+//! The value of `--shard`.
+
+use std::str::FromStr;
+
+use anyhow::{Result, ensure};
+
+use super::{Cell, comparisons, deal};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Shard {
+    /// From 1.
+    number: usize,
+    count: usize,
+}
+
+impl Shard {
+    pub fn select(self, cells: &[Cell]) -> Result<Vec<Cell>> {
+        let parts = comparisons(cells).count();
+        ensure!(
+            self.count <= parts,
+            "a shard needs a workload at a depth to itself, and there are {parts} of those; use at \
+             most {parts} shards"
+        );
+        Ok(deal(cells, self.number - 1, self.count))
+    }
+}
+
+impl FromStr for Shard {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parse = || {
+            let (number, count) = text.split_once('/')?;
+            let (number, count) = (number.trim().parse().ok()?, count.trim().parse().ok()?);
+            (1..=count)
+                .contains(&number)
+                .then_some(Self { number, count })
+        };
+        parse().ok_or("write I/N with I from 1 to N, such as 2/4")
+    }
+}

@@ -1,0 +1,136 @@
+//! What each workload needs, and how much of it makes a measurement.
+
+use anyhow::{Result, ensure};
+use nestvm_protocol::{Blocks, SCRATCH_REGION_BYTES, STREAM_MESSAGE_BYTES, Workload};
+
+use crate::host::Host;
+
+pub const MAX_QUEUE_DEPTH: u32 = 128;
+
+/// Operations that span dozens of timer ticks, and take the emulator seconds.
+pub fn default_ops(workload: Workload, host: Host, depth: usize) -> u64 {
+    use Workload::*;
+    // At depth 1 on the emulator; the divisor for each further level; the factor for hardware.
+    let (at_depth_1, divisor, on_hardware) = match workload {
+        Mmio | BlkRead => (5_000, 5, 20),
+        BlkWrite | NetRr | Vsock | Ipi => (2_500, 5, 20),
+        BlkSeq | NetStream | VsockStream => (1_250, 5, 20),
+        Timer => (400, 2, 5),
+        // Whole passes over its five packages.
+        Install => (20, 2, 4),
+        // Only timer ticks make these dearer at depth.
+        Syscall => (1_000_000, 1, 10),
+        Ctxsw | Messaging => (30_000, 1, 10),
+        Pagefault => (32_768, 1, 2),
+        Boot => (4, 2, 1),
+        Command => (1, 1, 1),
+    };
+    let ops: u64 = match host {
+        Host::Emulator => at_depth_1,
+        Host::Kvm => at_depth_1 * on_hardware,
+    };
+    let fewest = at_depth_1.min(if workload == Boot { 1 } else { 5 });
+    (1..depth).fold(ops, |ops, _| ops / divisor).max(fewest)
+}
+
+pub fn warm_up_ops(workload: Workload, ops: u64) -> u64 {
+    match workload {
+        // A stack's first boot is the warm-up, and a command may not be repeatable.
+        Workload::Boot | Workload::Command => 0,
+        Workload::Install => 1,
+        _ => (ops / 10).clamp(10, 1000),
+    }
+}
+
+pub fn is_block(workload: Workload) -> bool {
+    use Workload::*;
+    matches!(workload, BlkRead | BlkWrite | BlkSeq)
+}
+
+/// The requests of a workload, given what the user chose. Others than block ones ignore them.
+pub fn blocks(workload: Workload, bytes: Option<u32>, queue_depth: Option<u32>) -> Result<Blocks> {
+    let usual_bytes = match workload {
+        Workload::BlkSeq => 512 << 10,
+        _ => 4 << 10,
+    };
+    let blocks = Blocks {
+        bytes: bytes.unwrap_or(usual_bytes),
+        queue_depth: queue_depth.unwrap_or(1),
+    };
+    ensure!(
+        blocks.bytes.saturating_mul(blocks.queue_depth) <= SCRATCH_REGION_BYTES,
+        "{} blocks of {} bytes are more than the {} MiB that they work on; lower --queue-depth or \
+         --block-size",
+        blocks.queue_depth,
+        blocks.bytes,
+        SCRATCH_REGION_BYTES >> 20
+    );
+    Ok(blocks)
+}
+
+/// Reads `--block-size`.
+pub fn block_size(text: &str) -> Result<u32, &'static str> {
+    let text = text.trim().to_ascii_lowercase();
+    let digits = text.trim_end_matches(char::is_alphabetic);
+    let shift = match &text[digits.len()..] {
+        "" | "b" => Some(0),
+        "k" | "kb" | "kib" => Some(10),
+        "m" | "mb" | "mib" => Some(20),
+        _ => None,
+    };
+    (digits.trim().parse::<u32>().ok().zip(shift))
+        .and_then(|(number, shift)| number.checked_mul(1 << shift))
+        .filter(|bytes| (512..=SCRATCH_REGION_BYTES).contains(bytes) && bytes % 512 == 0)
+        .ok_or("use a multiple of 512 bytes up to 8M, such as 4096, 64k or 1M")
+}
+
+/// The payload of one operation, where throughput is of interest.
+pub fn bytes_per_op(workload: Workload, blocks: Blocks) -> Option<u32> {
+    match workload {
+        Workload::NetStream | Workload::VsockStream => Some(STREAM_MESSAGE_BYTES),
+        _ => is_block(workload).then_some(blocks.bytes),
+    }
+}
+
+/// What a stack must have for its workloads.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Equipment {
+    pub scratch_disk: bool,
+    pub blank_disk: bool,
+    pub network: bool,
+    pub vsock_server: bool,
+    pub packages: bool,
+    pub boots: bool,
+}
+
+impl Equipment {
+    pub fn with(mut self, workload: Workload) -> Self {
+        use Workload::*;
+        match workload {
+            BlkRead | BlkWrite | BlkSeq => self.scratch_disk = true,
+            NetRr | NetStream => self.network = true,
+            Vsock | VsockStream => self.vsock_server = true,
+            // The blank disk is known as the second.
+            Install | Command => (self.scratch_disk, self.blank_disk) = (true, true),
+            Boot => (self.scratch_disk, self.boots) = (true, true),
+            Mmio | Syscall | Ctxsw | Messaging | Ipi | Timer | Pagefault => {}
+        }
+        self.packages |= workload == Install;
+        self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn block_sizes_read_as_fio_users_write_them() {
+        for text in ["65536", "64k", "64K", "64 KiB"] {
+            assert_eq!(block_size(text), Ok(65536), "{text}");
+        }
+        for text in ["", "k", "100", "4.5k", "16M", "4096M", "1g", "-512"] {
+            assert!(block_size(text).is_err(), "{text}");
+        }
+    }
+}
