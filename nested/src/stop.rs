@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use signal_hook::consts::{SIGHUP, SIGINT, SIGPIPE, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM};
 
 /// The status of nestvm's own failures, which few commands use.
 pub const FAILURE: u8 = 125;
@@ -25,7 +25,7 @@ pub enum Stop {
 
 /// From here on, signals that would end the process make `check` fail instead.
 pub fn catch_signals() -> io::Result<()> {
-    [SIGHUP, SIGINT, SIGTERM]
+    [SIGHUP, SIGINT, SIGQUIT, SIGTERM]
         .into_iter()
         .filter(|signal| *signal != SIGHUP || !under_nohup())
         .try_for_each(|signal| {

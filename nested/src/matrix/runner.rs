@@ -61,7 +61,7 @@ impl Runner<'_> {
                 while let Some(entry @ (boot, launch)) = take() {
                     match self.measure(boot, launch, round) {
                         Ok(()) => finished.lock().ok()?.insert(0, entry),
-                        Err(error) => self.failures.lock().ok()?.push(error),
+                        Err(error) => self.failures.lock().ok()?.push(labelled(error, launch)),
                     }
                     stop::check().ok()?;
                 }
@@ -102,5 +102,12 @@ impl Runner<'_> {
             self.journal.record(cell, meter.result_of(launch, case)?)?;
         }
         Ok(())
+    }
+}
+
+fn labelled(error: Error, launch: &Launch) -> Error {
+    match launch.progress.prefix.strip_suffix(": ") {
+        Some(label) => error.context(label.to_owned()),
+        None => error,
     }
 }

@@ -2,8 +2,8 @@
 
 use nestvm_protocol::{Attachments, Disk, Entry, Fixtures, Guest, SveLength};
 use nestvm_vmm::config::{
-    BootSource, CacheType, Drive, HugePages, MachineConfig, Nested, NetworkInterface, VmConfig,
-    Vsock,
+    BootSource, CacheType, Drive, HugePages, ImageType, MachineConfig, Nested, NetworkInterface,
+    VmConfig, Vsock,
 };
 use nestvm_vmm::host::HostCapabilities;
 
@@ -39,6 +39,8 @@ pub fn describe(
         drive_id: format!("disk{index}"),
         path_on_host: disk.path,
         is_read_only: disk.read_only,
+        // nestvm has looked at the format, and what a guest writes there changes nothing.
+        image_type: Some(ImageType::Raw),
         cache_type: CacheType::Writeback,
         ..Default::default()
     };

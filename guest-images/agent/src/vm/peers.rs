@@ -7,6 +7,8 @@ use serde_json::{Value, json};
 
 use super::config::{GUEST_CID, INITRD, VSOCK_SOCKET};
 
+const KVM_CAP_ARM_PMU_V3: libc::c_ulong = 126;
+
 pub fn firecracker(config: &VmConfig) -> Value {
     let drive = |drive: &Drive| {
         json!({
@@ -15,7 +17,7 @@ pub fn firecracker(config: &VmConfig) -> Value {
             "is_root_device": false,
             "is_read_only": drive.is_read_only,
             "cache_type": drive.cache_type,
-            "io_engine": std::env::var("XFC").unwrap_or("Sync".into()),
+            "io_engine": "Sync",
         })
     };
     let interface = |interface: &NetworkInterface| json!({"iface_id": interface.iface_id, "host_dev_name": interface.host_dev_name});
@@ -41,7 +43,9 @@ pub fn qemu(config: &VmConfig, transport: Transport, guest_cid: u32) -> Vec<Stri
         Some(bits) => format!("sve{bits}=on"),
         None => "sve=off".into(),
     };
-    words.option("-cpu", format!("host,pmu=off,{sve}"));
+    // The others give a guest no PMU, which costs traps. QEMU knows the option only if KVM has one.
+    let pmu = if kvm_has_pmu() { ",pmu=off" } else { "" };
+    words.option("-cpu", format!("host,{sve}{pmu}"));
     words.option("-smp", config.machine_config.vcpu_count);
     words.option("-m", config.machine_config.mem_size_mib);
     words.boot(config, ["-kernel", "-initrd", "-append"]);
@@ -58,19 +62,14 @@ pub fn qemu(config: &VmConfig, transport: Transport, guest_cid: u32) -> Vec<Stri
         // QEMU fills its MMIO slots from the last.
         drives.reverse();
     }
-    let x = std::env::var("XQ").unwrap_or("io_uring/".into());
-    let (aio, extra) = x.split_once('/').unwrap();
-    if extra.contains("iothread") {
-        words.flags("-object iothread,id=io");
-    }
     for drive in drives {
         let (id, read_only) = (&drive.drive_id, on_or_off(drive.is_read_only));
         let path = drive.path_on_host.to_string_lossy().replace(',', ",,");
         words.option(
             "-drive",
-            format!("if=none,id={id},format=raw,aio={aio},read-only={read_only},file={path}"),
+            format!("if=none,id={id},format=raw,aio=threads,read-only={read_only},file={path}"),
         );
-        words.option("-device", format!("virtio-blk-{bus},drive={id}{extra}"));
+        words.option("-device", format!("virtio-blk-{bus},drive={id}"));
     }
     for NetworkInterface {
         iface_id: id,
@@ -110,6 +109,10 @@ pub fn cloud_hypervisor(config: &VmConfig) -> Vec<String> {
         interfaces.map(|interface| format!("tap={}", interface.host_dev_name)),
     );
     words.0
+}
+
+fn kvm_has_pmu() -> bool {
+    kvm_ioctls::Kvm::new().is_ok_and(|kvm| kvm.check_extension_raw(KVM_CAP_ARM_PMU_V3) > 0)
 }
 
 fn on_or_off(on: bool) -> &'static str {
