@@ -12,8 +12,13 @@ use nestvm::{Bench, Cost};
 
 use l0_traps::L0Traps;
 
-const WORKLOADS: [&str; 2] = ["mmio", "blk-read"];
-const VARIANTS: [&str; 2] = ["off", "fp"];
+const WORKLOADS: [&str; 9] = [
+    "mmio", "blk-read", "blk-write", "blk-seq", "net-rr", "net-stream", "vsock", "vsock-stream", "install",
+];
+const VARIANTS: [&str; 3] = ["off", "fp", "tuned"];
+
+/// The packages of `install` differ, so a sample must hold each equally often.
+const PACKAGES: u64 = 5;
 
 /// A stack that boots only if a benchmark that passes the filter needs it.
 struct LazyStack {
@@ -30,7 +35,8 @@ impl LazyStack {
             Some(bench) => bench,
             empty => empty.insert(Bench::boot(self.depth)?),
         };
-        bench.measure(workload, variant, iterations.max(bench.default_ops() / 5))
+        let ops = iterations.max(bench.default_ops_of(workload)? / 5);
+        bench.measure(workload, variant, ops.next_multiple_of(PACKAGES))
     }
 }
 

@@ -66,6 +66,7 @@ impl Facts {
 
     fn assert_network_works(&self) {
         assert_eq!(self.text("link"), "06:00:0a:00:01:02 1400");
+        assert_eq!(Vec::from_iter(self.all("vhost")), ["intact"; 2]);
         assert_eq!(self.number("restored_download"), 1 << 20);
         for name in [
             "frame_to_guest",
@@ -104,7 +105,7 @@ fn assert_devices_work(vmm_flags: &str, bus: &str) {
     // Balloon, drives, interfaces, vsock, entropy.
     assert_eq!(
         facts.text("kinds"),
-        "0x0005 0x0002 0x0002 0x0002 0x0001 0x0001 0x0013 0x0004"
+        "0x0005 0x0002 0x0002 0x0002 0x0001 0x0001 0x0001 0x0013 0x0004"
     );
     assert!(facts.number("random") > 4096, "entropy can be compressed");
     facts.assert_drives_work();

@@ -28,7 +28,8 @@ fn the_arm64_build_runs_stacks_on_its_own_kvm_and_leaves_no_trace() {
          nestvm run --host kvm --kernel Image --publish 8080:80 \\
              -- sh -c 'echo up; nc -l -p 80 -e echo 42; exit 7' </dev/null >ready || status=$?
          wait; echo $status
-         nestvm measure --kernel Image --depth 2 --workload mmio --variant fp,off --ops 100 --json
+         nestvm measure --kernel Image --depth 2 --workload mmio --variant fp,off --ops 100 \\
+             --repeat 1 --json
          test $(cat /sys/module/kvm_arm/parameters/nested_fp_elision) = Y
          left=$(ls /tmp; pidof nestvm-vmm || true); echo \"$left\" >&2; test -z \"$left\"",
     )

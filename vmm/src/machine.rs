@@ -93,7 +93,7 @@ pub fn assemble(
     };
     let mut devices = Devices::default();
     if let Some(config) = &backends.balloon {
-        devices.balloon = Some(slots.plug(|watcher| Balloon::new(config, ram, &watcher))?);
+        devices.balloon = Some(slots.plug(|watcher| Balloon::new(config, ram.clone(), &watcher))?);
     }
     for disk in backends.disks {
         let id = disk.id().to_owned();
@@ -102,7 +102,7 @@ pub fn assemble(
     }
     for interface in backends.interfaces {
         let id = interface.id().to_owned();
-        let net = slots.plug(|watcher| Net::new(interface, &watcher))?;
+        let net = slots.plug(|watcher| Net::new(interface, &ram, &watcher))?;
         devices.interfaces.insert(id, net);
     }
     if let Some((listener, guest_cid)) = backends.vsock {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 
 use crate::output::{self, OutputFile};
-use crate::results::{Results, csv, gate, html, tables};
+use crate::results::{Results, csv, gate, html, plot, tables};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,6 +15,9 @@ pub struct Args {
     /// Also write one self-contained page, with plots
     #[arg(long, value_name = "OUT")]
     html: Option<PathBuf>,
+    /// Also write one picture of every workload's traps and time by depth
+    #[arg(long, value_name = "OUT")]
+    svg: Option<PathBuf>,
     /// Also write every figure as CSV
     #[arg(long, value_name = "OUT")]
     csv: Option<PathBuf>,
@@ -39,6 +42,7 @@ pub fn execute(args: &Args) -> Result<u8> {
         .html
         .iter()
         .chain(&args.csv)
+        .chain(&args.svg)
         .filter_map(|out| out.canonicalize().ok())
     {
         let mut inputs = args.files.iter().chain(&args.baseline);
@@ -60,6 +64,9 @@ pub fn execute(args: &Args) -> Result<u8> {
 
     if let Some(path) = &args.html {
         OutputFile::new(path)?.write(&html::render(&files)?)?;
+    }
+    if let Some(path) = &args.svg {
+        OutputFile::new(path)?.write(&plot::overview(&files)?)?;
     }
     if let Some(path) = &args.csv {
         OutputFile::new(path)?.write(&csv::render(&files)?)?;

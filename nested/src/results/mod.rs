@@ -3,7 +3,7 @@
 pub mod csv;
 pub mod gate;
 pub mod html;
-mod plot;
+pub mod plot;
 mod read;
 pub mod statistics;
 pub mod tables;

@@ -4,7 +4,7 @@ set -e
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t devtmpfs devtmpfs /dev
-for link in 0 1; do
+for link in 0 1 2; do
     ip address add "10.0.$link.2/24" dev "eth$link"
     ip link set "eth$link" up
 done

@@ -31,7 +31,7 @@ stop_vmm() {
 
 # The addresses are fixed, so that a restored guest's ARP cache stays true.
 configure_taps() {
-    for link in 0 1; do
+    for link in 0 1 2; do
         ifconfig "tap$link" hw ether "06:00:0a:00:0$link:01"
         ip address add "10.0.$link.1/24" dev "tap$link"
         ip link set "tap$link" up
@@ -84,6 +84,16 @@ transfers() {
     fact frame_from_guest "$(mean_frame rx)"
 }
 
+# Both ways through the kernel, over more frames than a ring holds.
+vhost() {
+    guest 'nc 10.0.2.1 5 -e dd status=none of=via_vhost bs=64k'
+    nc -l -p 6 -e dd status=none of=by_vhost bs=64k &
+    sink=$!
+    guest 'nc 10.0.2.1 6 -e cat via_vhost; rm via_vhost'
+    wait $sink
+    fact vhost "$(cmp some_data by_vhost && rm by_vhost && echo intact)"
+}
+
 memory() {
     # Pages are reported in blocks, so not all 32 MiB come back.
     before=$(resident_mib)
@@ -118,15 +128,18 @@ measure() { guest 'measure drive_bytes drive_requests entropy receive transmit';
 echo guest.sh bin/client | tr ' ' '\n' | (cd / && cpio -o -H newc) >>initramfs
 truncate -s 2M fixed.img root.img slow.img
 nc -l -p 1 -e cat data &
+head -c 2000000 data >some_data
+nc -ll -p 5 -e cat some_data &
 nc -ll -p 3 -e dd status=none if=/dev/zero bs=64k count=16 &
 nc -ll -p 4 -e dd status=none of=/dev/null bs=64k count=16 iflag=fullblock &
 
 start_vmm --config-file vm.json "$@"
-await '[ -e /sys/class/net/tap1 ]'
+await '[ -e /sys/class/net/tap2 ]'
 configure_taps
 inventory
 drives
 transfers
+vhost
 memory
 api PATCH /drives/fixed '{"drive_id": "fixed",
     "rate_limiter": {"ops": {"size": 100, "refill_time": 1000}}}'
@@ -135,4 +148,5 @@ api PATCH /network-interfaces/fast '{"iface_id": "fast",
 measure
 measure
 restore "$@"
+vhost
 measure

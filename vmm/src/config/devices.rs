@@ -94,6 +94,13 @@ pub struct NetworkInterface {
     pub rx_rate_limiter: Option<RateLimiter>,
     /// Limits what the guest sends.
     pub tx_rate_limiter: Option<RateLimiter>,
+    /// Has the host's kernel move the frames. Firecracker has no such field.
+    #[serde(
+        default,
+        deserialize_with = "null_as_default",
+        skip_serializing_if = "std::ops::Not::not"
+    )]
+    pub vhost: bool,
 }
 
 /// The `balloon` key.

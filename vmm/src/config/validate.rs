@@ -140,6 +140,14 @@ fn validate_interfaces(interfaces: &[NetworkInterface]) -> Result<(), ConfigErro
             );
             require!(macs.insert(mac), "two interfaces have the guest_mac {text}");
         }
+        require!(
+            !interface.vhost
+                || interface
+                    .rx_rate_limiter
+                    .or(interface.tx_rate_limiter)
+                    .is_none(),
+            "interface `{id}` cannot have both vhost and a rate limiter; drop one of them"
+        );
         if let Some(mtu) = interface.mtu {
             require!(mtu >= 68, "mtu is {mtu}; it must be from 68 to 65535");
         }
@@ -222,6 +230,10 @@ mod tests {
                 "two interfaces have the iface_id",
             ),
             (nics("b", r#""mtu": 67"#), "from 68"),
+            (
+                nics("b", r#""vhost": true, "tx_rate_limiter": {}"#),
+                "both vhost",
+            ),
             (nics("b", r#""guest_mac": "06:00""#), "six hexadecimal"),
             (
                 nics("b", r#""guest_mac": "06:00:00:00:00:0A""#),

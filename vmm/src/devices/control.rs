@@ -54,8 +54,7 @@ impl Devices {
         let interface = self.interfaces.get(id);
         interface
             .with_context(|| format!("the VM has no network interface `{id}`"))?
-            .update(|net| net.update_limiters(rx, tx));
-        Ok(())
+            .update(|net| net.update_limiters(rx, tx))
     }
 
     fn balloon(&self) -> Result<&Handle<Balloon>> {

@@ -10,6 +10,8 @@ pub mod serial;
 pub mod testing;
 pub mod virtio;
 
+use vmm_sys_util::eventfd::EventFd;
+
 /// A message-signalled interrupt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Msi {
@@ -25,6 +27,13 @@ pub trait InterruptController: Send + Sync {
     fn pulse(&self, spi: u32);
 
     fn send_msi(&self, msi: Msi);
+
+    /// Has a 16-bit write of `value` signal `event` and not reach the bus, or undoes that. This is
+    /// only a shortcut, and may do nothing.
+    fn wire_doorbell(&self, _event: &EventFd, _address: u64, _value: u16, _connected: bool) {}
+
+    /// Has `event` send a message and not become readable, or undoes that. This too may do nothing.
+    fn wire_msi(&self, _event: &EventFd, _msi: Option<Msi>) {}
 }
 
 /// The low and high 32 bits.

@@ -1,6 +1,6 @@
 //! KVM's GICv3 and its ITS.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use kvm_bindings::{
@@ -12,9 +12,12 @@ use kvm_bindings::{
     kvm_device_type_KVM_DEV_TYPE_ARM_VGIC_V3 as TYPE_GICV3, kvm_msi,
 };
 use kvm_ioctls::{DeviceFd, Error, VmFd};
+use vmm_sys_util::eventfd::EventFd;
 
 use super::Vm;
+use super::routes::{self, MsiRoutes};
 use crate::devices::{InterruptController, Msi, halves};
+use crate::events::lock;
 use crate::layout::{self, FIRST_SPI_INTID, Region};
 use crate::machine::{Inventory, Transport};
 
@@ -23,6 +26,7 @@ pub struct Gic {
     vcpus: usize,
     pub gic: KvmDevice,
     pub its: Option<KvmDevice>,
+    routes: Mutex<MsiRoutes>,
 }
 
 impl Gic {
@@ -44,6 +48,7 @@ impl Gic {
             vcpus,
             gic,
             its: None,
+            routes: Mutex::default(),
         })
     }
 
@@ -71,7 +76,7 @@ impl Gic {
     }
 }
 
-/// Both calls inject at once on the caller's thread and need no routing table. An irqfd would add a
+/// `pulse` and `send_msi` inject at once on the caller's thread and need no routing table. An irqfd would add a
 /// switch to a kernel worker whenever the ITS's translation is not cached.
 impl InterruptController for Gic {
     fn pulse(&self, spi: u32) {
@@ -95,6 +100,18 @@ impl InterruptController for Gic {
         };
         if let Err(error) = self.vm.fd.signal_msi(message) {
             log::debug!("cannot send {msi:?}: {error}");
+        }
+    }
+
+    fn wire_doorbell(&self, event: &EventFd, address: u64, value: u16, connected: bool) {
+        if let Err(error) = routes::wire_doorbell(&self.vm.fd, event, address, value, connected) {
+            log::debug!("cannot wire the doorbell at {address:#x}: {error}");
+        }
+    }
+
+    fn wire_msi(&self, event: &EventFd, msi: Option<Msi>) {
+        if let Err(error) = lock(&self.routes).wire(&self.vm.fd, event, msi) {
+            log::debug!("cannot wire {msi:?}: {error}");
         }
     }
 }

@@ -3,6 +3,7 @@
 mod gic;
 mod gic_state;
 pub mod host;
+mod routes;
 mod running;
 mod threads;
 mod vcpu;

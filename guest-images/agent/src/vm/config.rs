@@ -1,6 +1,6 @@
 //! The machine that a guest gets, whichever VMM provides it.
 
-use nestvm_protocol::{Attachments, Disk, Entry, Fixtures, Guest, SveLength};
+use nestvm_protocol::{Attachments, Disk, Entry, Fixtures, Guest, SveLength, Transport};
 use nestvm_vmm::config::{
     BootSource, CacheType, Drive, HugePages, ImageType, MachineConfig, Nested, NetworkInterface,
     VmConfig, Vsock,
@@ -48,6 +48,8 @@ pub fn describe(
     let interface = network.map(|network| NetworkInterface {
         iface_id: "uplink".into(),
         host_dev_name: network.tap_name(),
+        // Only PCI has the wires that make it faster.
+        vhost: guest.transport == Transport::Pci && may_use_vhost(),
         ..Default::default()
     });
     let sve_vl = match guest.sve {
@@ -84,4 +86,13 @@ pub fn describe(
         },
         ..Default::default()
     }
+}
+
+fn may_use_vhost() -> bool {
+    let mut options = std::fs::File::options();
+    options
+        .read(true)
+        .write(true)
+        .open("/dev/vhost-net")
+        .is_ok()
 }

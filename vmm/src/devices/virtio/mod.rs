@@ -16,6 +16,7 @@ mod state;
 pub mod testing;
 #[cfg(test)]
 mod tests;
+mod vhost;
 pub mod vsock;
 
 use std::any::Any;
@@ -37,12 +38,14 @@ use super::halves;
 use crate::events::{EventSet, Watcher};
 use crate::memory::Ram;
 use ring::{Malformed, Ring};
+use vhost::Vhost;
 
 /// The token of [`Virtio::unfinished`].
 const UNFINISHED: u32 = u32::MAX;
-/// The token by which the host says that it has changed a configuration space. Devices have those
-/// below it.
+/// The token by which the host says that it has changed a configuration space.
 const CONFIG_CHANGED: u32 = UNFINISHED - 1;
+/// The token of the kernel's interrupts. Devices have those below it.
+const VHOST_INTERRUPT: u32 = CONFIG_CHANGED - 1;
 
 /// Numbers, by Firecracker's names for them.
 pub type Counters = BTreeMap<&'static str, u64>;
@@ -72,6 +75,11 @@ pub trait Device: Any + Send {
 
     /// Does all the work that the rings and the host allow.
     fn process(&mut self, rings: &mut [Ring]) -> Result<(), Malformed>;
+
+    /// What serves the rings in place of `process`, if anything does.
+    fn vhost(&mut self) -> Option<&mut Vhost> {
+        None
+    }
 
     /// Forgets the driver. On return the device no longer touches guest memory. This may block.
     fn reset(&mut self);
@@ -253,6 +261,7 @@ impl Virtio {
 
     fn set_status(&mut self, value: u32) -> Signals {
         if value == 0 {
+            self.stop_vhost();
             self.device.reset();
             self.rings.iter_mut().for_each(|ring| ring.queue.reset());
             self.driver = DriverState::default();
@@ -301,10 +310,21 @@ impl Virtio {
     }
 
     fn process(&mut self) -> Signals {
-        self.turn(|device, rings| device.process(rings))
+        let features = self.driver.features;
+        self.turn(|device, rings| match device.vhost() {
+            Some(vhost) => vhost.run(rings, features),
+            None => device.process(rings),
+        })
+    }
+
+    fn stop_vhost(&mut self) {
+        if let Some(vhost) = self.device.vhost() {
+            vhost.stop(&mut self.rings);
+        }
     }
 
     fn pause(&mut self) -> Signals {
+        self.stop_vhost();
         let signals = self.turn(|device, rings| device.quiesce(rings));
         if self.driver.status & (NEEDS_RESET | FAILED) != 0 {
             // It gets no turns, but what it took before it stopped could still write to RAM.
@@ -354,6 +374,15 @@ impl Virtio {
             return Signals {
                 rings: 0,
                 config: self.driver.status & DRIVER_OK != 0,
+            };
+        }
+        if token == VHOST_INTERRUPT {
+            return Signals {
+                rings: self
+                    .device
+                    .vhost()
+                    .map_or(0, |vhost| vhost.take_interrupts()),
+                config: false,
             };
         }
         if token != UNFINISHED {

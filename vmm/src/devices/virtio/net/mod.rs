@@ -11,8 +11,9 @@ mod tests;
 
 use std::fs::File;
 use std::io;
+use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{
@@ -24,9 +25,11 @@ use virtio_bindings::virtio_net::{
 use super::buffers::Position;
 use super::limiter::Limiter;
 use super::ring::{Malformed, Ring};
+use super::vhost::Vhost;
 use super::{Counters, Device};
 use crate::config::{NetworkInterface, RateLimiter};
 use crate::events::{EventSet, Watcher};
+use crate::memory::Ram;
 use receive::Receiver;
 
 /// The size of `virtio_net_hdr_v1`, which precedes every frame.
@@ -103,12 +106,19 @@ pub struct Net {
     receiver: Receiver,
     transmit_limiter: Limiter,
     transmitted: Traffic,
+    vhost: Option<Vhost>,
 }
 
 impl Net {
-    pub fn new(interface: Interface, watcher: &Watcher) -> io::Result<Self> {
-        watcher.add(&interface.tap, TAP, EventSet::IN | EventSet::EDGE_TRIGGERED)?;
+    pub fn new(interface: Interface, ram: &Arc<Ram>, watcher: &Watcher) -> io::Result<Self> {
+        let vhost = if interface.config.vhost {
+            Some(Vhost::new(interface.tap.try_clone()?, ram, watcher)?)
+        } else {
+            watcher.add(&interface.tap, TAP, EventSet::IN | EventSet::EDGE_TRIGGERED)?;
+            None
+        };
         Ok(Self {
+            vhost,
             driver_features: 0,
             receiver: Receiver::new(Limiter::new(interface.config.rx_rate_limiter, watcher)?),
             transmit_limiter: Limiter::new(interface.config.tx_rate_limiter, watcher)?,
@@ -117,9 +127,18 @@ impl Net {
         })
     }
 
-    pub fn update_limiters(&mut self, rx: Option<&RateLimiter>, tx: Option<&RateLimiter>) {
+    pub fn update_limiters(
+        &mut self,
+        rx: Option<&RateLimiter>,
+        tx: Option<&RateLimiter>,
+    ) -> Result<()> {
+        ensure!(
+            self.vhost.is_none() || rx.or(tx).is_none(),
+            "an interface with vhost has no rate limiters; shape its TAP with tc"
+        );
         self.receiver.limiter.update(rx);
         self.transmit_limiter.update(tx);
+        Ok(())
     }
 
     /// A frame that the TAP refuses, because it is down or the header is nonsense, is lost, as on
@@ -190,6 +209,10 @@ impl Device for Net {
         self.transmit(&mut rings[TRANSMIT])?;
         let (tap, features) = (&self.interface.tap, self.driver_features);
         self.receiver.run(tap, &mut rings[RECEIVE], features)
+    }
+
+    fn vhost(&mut self) -> Option<&mut Vhost> {
+        self.vhost.as_mut()
     }
 
     fn reset(&mut self) {

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::bar;
 use super::config_space::ConfigSpace;
 use super::msix::{self, MsixTable};
+use super::shortcuts::Route;
 use crate::devices::bus::Registers;
 use crate::devices::virtio::handle::Attached;
 use crate::devices::virtio::state::VirtioState;
@@ -54,6 +55,8 @@ pub struct PciFunction {
     config_vector: u16,
     ring_vectors: Vec<u16>,
     isr: u8,
+    /// By ring.
+    routes: Vec<Route>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -75,6 +78,7 @@ impl PciFunction {
             config_vector: NO_VECTOR,
             ring_vectors: vec![NO_VECTOR; virtio.rings.len()],
             isr: 0,
+            routes: vec![Route::default(); virtio.rings.len()],
             virtio,
             interrupts,
             slot,
@@ -104,6 +108,26 @@ impl PciFunction {
         if self.config.may_send_msi() {
             self.msix
                 .deliver(self.slot << 3, |msi| self.interrupts.send_msi(msi));
+        }
+        self.update_routes();
+    }
+
+    fn update_routes(&mut self) {
+        let Some(vhost) = self.virtio.device.vhost() else {
+            return;
+        };
+        // Elsewhere, a doorbell could hide a register of another device.
+        let bar = self.config.decoded_bar();
+        let bar = bar.filter(|bar| PCI_BARS.offset_of(*bar).is_some());
+        for (ring, (route, wires)) in (0..).zip(self.routes.iter_mut().zip(vhost.wires())) {
+            let message = self
+                .msix
+                .message(self.ring_vectors[usize::from(ring)], self.slot << 3);
+            let wanted = Route {
+                doorbell: bar.map(|bar| bar + u64::from(bar::NOTIFY)),
+                interrupt: message.filter(|_| self.config.may_send_msi()),
+            };
+            route.change_to(wanted, ring, wires, &*self.interrupts);
         }
     }
 

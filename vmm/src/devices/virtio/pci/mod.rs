@@ -3,6 +3,7 @@
 mod config_space;
 mod function;
 mod msix;
+mod shortcuts;
 
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};

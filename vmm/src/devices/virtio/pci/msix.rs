@@ -54,16 +54,24 @@ impl MsixTable {
         self.pending = 0;
     }
 
+    /// What a vector sends, unless it is masked or does not exist.
+    pub fn message(&self, vector: u16, requester: u32) -> Option<Msi> {
+        let entry = self.entries.get(usize::from(vector))?;
+        (entry[CONTROL] & MASKED == 0).then(|| Msi {
+            address: from_le(&entry[..8]),
+            data: halves(from_le(&entry[8..])).0,
+            requester,
+        })
+    }
+
     /// Sends the pending vectors that are not masked.
     pub fn deliver(&mut self, requester: u32, mut send: impl FnMut(Msi)) {
-        for (vector, entry) in self.entries.iter().enumerate() {
-            if self.pending & 1 << vector != 0 && entry[CONTROL] & MASKED == 0 {
+        for vector in 0..VECTORS {
+            if self.pending & 1 << vector != 0
+                && let Some(message) = self.message(vector, requester)
+            {
                 self.pending &= !(1 << vector);
-                send(Msi {
-                    address: from_le(&entry[..8]),
-                    data: halves(from_le(&entry[8..])).0,
-                    requester,
-                });
+                send(message);
             }
         }
     }

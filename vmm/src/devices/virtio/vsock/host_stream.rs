@@ -9,7 +9,9 @@ use crate::devices::virtio::buffers::{Buffers, Position};
 use crate::devices::virtio::ring::Malformed;
 use crate::events::{EventSet, Watcher, wait_writable};
 
-const ALWAYS_WATCHED: EventSet = EventSet::IN.union(EventSet::EDGE_TRIGGERED);
+const ALWAYS_WATCHED: EventSet = EventSet::IN
+    .union(EventSet::READ_HANG_UP)
+    .union(EventSet::EDGE_TRIGGERED);
 
 pub struct HostStream {
     socket: UnixStream,
@@ -19,8 +21,10 @@ pub struct HostStream {
     backlog: VecDeque<u8>,
     /// Room is watched for only with a backlog; otherwise every read by the peer would wake us.
     watching_room: bool,
-    /// Reading may yield something: it has not come up empty since the last event.
+    /// Reading may yield something: it has not come up short since the last event.
     pub readable: bool,
+    /// The peer has shut its side, and no further event will say so.
+    ending: bool,
     /// The peer will send no more, and all that it sent has been read.
     pub at_end: bool,
     /// The peer will take no more. What the guest sends is discarded.
@@ -37,6 +41,7 @@ impl HostStream {
             backlog: VecDeque::new(),
             watching_room: false,
             readable: false,
+            ending: false,
             at_end: false,
             refusing: false,
         })
@@ -53,6 +58,7 @@ impl HostStream {
     pub fn on_event(&mut self, events: EventSet) {
         let hung_up = events.intersects(EventSet::HANG_UP | EventSet::ERROR);
         self.readable |= hung_up || events.contains(EventSet::IN);
+        self.ending |= hung_up || events.contains(EventSet::READ_HANG_UP);
         self.refusing |= hung_up;
         self.flush();
     }
@@ -60,7 +66,11 @@ impl HostStream {
     /// Moves bytes from the socket to the guest, and says how many.
     pub fn receive(&mut self, mut space: Buffers) -> usize {
         match space.fill_from(&self.socket, Position::STREAM) {
-            Ok(count @ 1..) => return count,
+            Ok(count @ 1..) => {
+                // That saves the call that would find nothing, which traps in a guest hypervisor.
+                self.readable = space.is_empty() || self.ending;
+                return count;
+            }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.readable = false,
             _ => self.at_end = true,
         }

@@ -1,0 +1,121 @@
+//! `--host ssh://`, against an sshd on loopback.
+
+use std::fs;
+use std::net::{TcpListener, TcpStream};
+use std::os::unix::fs::PermissionsExt;
+use std::process::{Child, Command};
+use std::thread::sleep;
+use std::time::Duration;
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::harness::{Invocation, assert_mentions, nestvm, noise};
+use crate::matrix::column;
+
+/// An sshd, and a client that knows it as `one` and as `two`.
+struct Server {
+    sshd: Child,
+    home: TempDir,
+}
+
+fn free_port() -> u16 {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    listener.local_addr().unwrap().port()
+}
+
+impl Server {
+    fn start() -> Self {
+        let (home, port) = (tempfile::tempdir().unwrap(), free_port());
+        let at = |name: &str| home.path().join(name).display().to_string();
+        Command::new("ssh-keygen")
+            .args(["-q", "-t", "ed25519", "-N", "", "-f", &at("key")])
+            .expect_status(0);
+        fs::create_dir(at("remote tmp")).unwrap();
+        let (key, path) = (at("key"), std::env::var("PATH").unwrap());
+        let server = format!(
+            "ListenAddress 127.0.0.1:{port}\nHostKey {key}\nAuthorizedKeysFile {key}.pub\n\
+             StrictModes no\nPidFile none\nSetEnv \"TMPDIR={}\" \"PATH={path}\"\n",
+            at("remote tmp")
+        );
+        let client = format!(
+            "Host closed\nPort {}\nHost *\nHostName 127.0.0.1\nPort {port}\nIdentityFile {key}\n\
+             StrictHostKeyChecking no\nUserKnownHostsFile /dev/null\n",
+            free_port()
+        );
+        let wrapper = format!("#!/bin/sh\nexec /usr/bin/ssh -F {} \"$@\"\n", at("client"));
+        for (name, text) in [("server", server), ("client", client), ("ssh", wrapper)] {
+            fs::write(at(name), text).unwrap();
+        }
+        fs::set_permissions(at("ssh"), fs::Permissions::from_mode(0o755)).unwrap();
+        // Only root's sshd needs this, and only root may make it.
+        let _ = fs::create_dir("/run/sshd");
+
+        let mut sshd = Command::new("/usr/sbin/sshd");
+        let sshd = sshd.args(["-D", "-f", &at("server")]).spawn().unwrap();
+        let server = Self { sshd, home };
+        eventually(|| TcpStream::connect(("127.0.0.1", port)).is_ok());
+        server
+    }
+
+    fn nestvm(&self, words: &str) -> Command {
+        let path = std::env::var("PATH").unwrap();
+        let mut command = nestvm(words);
+        command.env("PATH", format!("{}:{path}", self.home.path().display()));
+        command.args(["--timeout", "1200"]);
+        command
+    }
+
+    /// The directory goes last, after the emulator has ended.
+    fn await_clean_up(&self) {
+        let temporary = self.home.path().join("remote tmp");
+        eventually(|| fs::read_dir(&temporary).unwrap().count() == 0);
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.sshd.kill().unwrap();
+        self.sshd.wait().unwrap();
+    }
+}
+
+#[track_caller]
+fn eventually(condition: impl Fn() -> bool) {
+    let holds = (0..1200).any(|_| {
+        sleep(Duration::from_millis(100));
+        condition()
+    });
+    assert!(holds);
+}
+
+#[test]
+fn two_hosts_share_a_matrix_and_are_left_clean() {
+    let server = Server::start();
+    let results = server
+        .nestvm("measure --json --host ssh://one/emulator --host ssh://two/emulator")
+        .args(["--depth=1", "--workload=mmio,blk-read", "--variant=off,fp", "--ops=100"])
+        .json();
+    assert_eq!(
+        column(&results, "machine"),
+        json!(["ssh://one", "ssh://one", "ssh://two", "ssh://two"])
+    );
+    let aborts = crate::measure::rate(&results["runs"][3], 0, "/by_class/DABT_LOW");
+    assert!((aborts - 1.0).abs() < 0.03, "{results}");
+    server.await_clean_up();
+}
+
+#[test]
+fn a_remote_run_keeps_its_bytes_and_explains_its_failures() {
+    let (server, data) = (Server::start(), noise(300_000));
+    let mut run = server.nestvm("run --depth 0 --host ssh://one/emulator");
+    let output = run.input(&data).script("cat; exit 7").expect_status(7);
+    assert!(output.stdout == data);
+
+    let mut crash = server.nestvm("run --depth 0 --host ssh://one/emulator --boot-args rdinit=/no");
+    assert_mentions(&crash.error(125), &["L0 failed", "Kernel panic"]);
+    server.await_clean_up();
+
+    let refused = server.nestvm("run --host ssh://closed").error(125);
+    assert_mentions(&refused, &["cannot use ssh://closed", "Connection refused"]);
+}

@@ -1,0 +1,117 @@
+//! Every workload at L2, under our VMM and under QEMU. Each checks its own data, so what is left to
+//! test is that it causes the traps that it is meant to.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use serde_json::Value;
+
+use crate::harness::{Invocation, assert_mentions, emulated};
+use crate::measure::rate;
+
+fn by_workload(words: &str) -> BTreeMap<String, Value> {
+    let results = emulated(&format!("measure --json {words}")).json();
+    let runs = results["runs"].as_array().unwrap().iter();
+    runs.map(|run| (run["workload"].as_str().unwrap().into(), run.clone()))
+        .collect()
+}
+
+/// Accesses to devices, as the last hypervisor sees them.
+fn doorbells(run: &Value) -> f64 {
+    let last = run["levels"].as_array().unwrap().len() - 1;
+    rate(run, last, "/by_class/DABT_LOW")
+}
+
+#[track_caller]
+fn assert_doorbells(run: &Value, low: f64, high: f64) {
+    assert!((low..=high).contains(&doorbells(run)), "{run}");
+}
+
+#[test]
+fn device_workloads_ring_their_doorbells() {
+    let runs = by_workload(
+        "--depth 2 --ops 50 --fp sve \
+         --workload blk-write,blk-seq,net-rr,net-stream,vsock,vsock-stream",
+    );
+    assert_doorbells(&runs["blk-write"], 1.9, 2.1);
+    assert_doorbells(&runs["blk-seq"], 0.9, 1.1);
+    assert_eq!(runs["blk-seq"]["bytes_per_op"], 512 << 10);
+    assert_doorbells(&runs["net-rr"], 0.9, 1.1);
+    // With vhost, that doorbell never reaches the VMM.
+    assert!(rate(&runs["net-rr"], 1, "/events/mmio_exit_user") < 0.1);
+    for name in ["net-stream", "vsock", "vsock-stream"] {
+        assert_doorbells(&runs[name], 0.05, 3.0);
+    }
+}
+
+#[test]
+fn workloads_without_devices_trap_only_as_they_must() {
+    let runs = by_workload(
+        "--depth 2 --ops 100 --fp none --variant fp --workload syscall,ctxsw,messaging,timer,ipi",
+    );
+    for name in ["syscall", "ctxsw", "messaging"] {
+        assert!(rate(&runs[name], 1, "/traps_per_op") < 0.2, "{}", runs[name]);
+    }
+    let (timer, ipi) = (&runs["timer"], &runs["ipi"]);
+    assert!(rate(timer, 1, "/by_class/WFx") > 0.9, "{timer}");
+    assert_eq!(ipi["vcpus"], 2);
+    assert!(rate(ipi, 1, "/by_sysreg/ICC_SGI1R_EL1") > 1.0, "{ipi}");
+}
+
+#[test]
+fn new_memory_faults_once_per_huge_page() {
+    let runs = by_workload("--depth 2 --workload pagefault --ops 16384");
+    assert_doorbells(&runs["pagefault"], 0.5 / 512.0, 1.5 / 512.0);
+}
+
+#[test]
+fn packages_are_installed_and_a_guest_is_booted() {
+    let runs = by_workload("--depth 2 --workload install,boot --ops 2");
+    assert_doorbells(&runs["install"], 10.0, 500.0);
+    assert_mentions(&runs["install"]["packages"].to_string(), &["dash_", "_arm64.deb"]);
+    let boot = &runs["boot"];
+    assert_doorbells(boot, 100.0, 2000.0);
+    assert!(rate(boot, 0, "/traps_per_op") > 2.0 * doorbells(boot), "{boot}");
+}
+
+#[test]
+fn qemu_is_counted_as_fully_as_our_own_vmm() {
+    let runs = by_workload("--depth 2 --vmm qemu --ops 50 --workload mmio,blk-read,net-rr,vsock");
+    for run in runs.values() {
+        assert_eq!((&run["vmm"], &run["levels"][1]["complete"]), (&"qemu".into(), &true.into()));
+        assert_doorbells(run, 0.9, 2.1);
+    }
+    assert_mentions(&runs["mmio"].to_string(), &["QEMU emulator version", "vhost=on"]);
+}
+
+#[test]
+fn a_batch_shares_its_doorbell_and_each_vector_length_gets_a_stack() {
+    let results = emulated("measure --json --depth 1 --workload blk-read,blk-write --ops 160")
+        .args(["--queue-depth=8", "--block-size=16k", "--sve-vl=128,512", "--fp=none"])
+        .json();
+    let runs = results["runs"].as_array().unwrap();
+    let lengths = Value::from_iter(runs.iter().map(|run| run["sve_vl"].clone()));
+    assert_eq!(lengths, serde_json::json!([128, 512, 128, 512]));
+    assert_doorbells(&runs[0], 0.12, 0.13);
+    assert_doorbells(&runs[2], 0.24, 0.26);
+    assert_eq!(runs[0]["block_size"], 16 << 10);
+}
+
+#[test]
+fn a_users_command_is_divided_by_its_operations_and_can_fail() {
+    let here = tempfile::tempdir().unwrap();
+    let script = "dd if=/dev/vda of=/dev/null bs=4k count=$NESTVM_OPS iflag=direct; exit $1";
+    fs::write(here.path().join("my job.sh"), script).unwrap();
+    let measure = |status| {
+        let mut command = emulated("measure --json --depth 1 --ops 500");
+        command.copy(here.path().join("my job.sh"), "job");
+        command.args(["--", "sh", "job", status]);
+        command
+    };
+    let output = measure("0").expect_status(0);
+    assert_mentions(&String::from_utf8_lossy(&output.stderr), &["500+0 records out"]);
+    let run = &serde_json::from_slice::<Value>(&output.stdout).unwrap()["runs"][0];
+    assert_eq!(run["command"], "sh job 0");
+    assert_doorbells(run, 0.99, 1.05);
+    assert_mentions(&measure("3").error(125), &["exit status: 3", "500+0 records"]);
+}
