@@ -43,3 +43,12 @@ set_up() {
     ensure_rust "$cache"
     cd "$root" || die "cannot enter $root"
 } </dev/null >&2
+
+# executables CARGO_BUILD_OPTION...
+# Builds programs and prints their paths, with nothing on stderr when they are up to date.
+executables() {
+    {
+        cargo build --locked "$@" --color never \
+            --message-format json-render-diagnostics 2>&1 >&3 | sed -u '/^ *Finished /d' >&2
+    } </dev/null 3>&1 | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p'
+}

@@ -3,6 +3,7 @@
 mod check;
 mod doctor;
 mod images;
+mod manuals;
 mod measure;
 mod report;
 mod run;
@@ -35,6 +36,8 @@ enum Command {
     /// Prove that a stack keeps the state of every level intact
     #[command(subcommand)]
     Check(check::Command),
+    /// Write man pages and shell completions
+    Manuals(manuals::Args),
 }
 
 /// Runs the `nestvm` command on this process's arguments.
@@ -49,6 +52,7 @@ pub fn main() -> ExitCode {
     let outcome = match command {
         Command::Doctor(args) => doctor::execute(&args).map(|()| 0),
         Command::Images(command) => images::execute(command).map(|()| 0),
+        Command::Manuals(args) => manuals::execute(&args).map(|()| 0),
         Command::Report(args) => report::execute(&args),
         Command::Run(args) => run::execute(args),
         Command::Measure(args) => measure::execute(&args).map(|()| 0),

@@ -42,6 +42,12 @@ pub fn main() -> ExitCode {
     outcome.map_or_else(|error| fail(&error, FAILURE), |()| ExitCode::SUCCESS)
 }
 
+/// The flags, for man pages and completions.
+#[doc(hidden)]
+pub fn command() -> clap::Command {
+    <Arguments as clap::CommandFactory>::command()
+}
+
 fn fail(error: &anyhow::Error, code: u8) -> ExitCode {
     // Whoever has a log file may not be reading standard error.
     if logger::has_own_file() {
