@@ -19,6 +19,8 @@ mod events;
 pub mod fuzzing;
 pub mod host;
 mod instance;
+#[doc(hidden)]
+pub mod kernel_file;
 #[cfg_attr(not(target_arch = "aarch64"), path = "no_kvm.rs")]
 mod kvm;
 mod layout;

@@ -95,7 +95,11 @@ pub fn el2_hint(nested: &Nested, images: &Images, ram: &[u8]) -> Option<String> 
     if !nested.el2 || nested.e2h0 {
         return None;
     }
-    let version = kernel::version(&ram[images.kernel.clone()])?;
+    too_old_for_vhe_only(&ram[images.kernel.clone()])
+}
+
+pub fn too_old_for_vhe_only(image: &[u8]) -> Option<String> {
+    let version = kernel::version(image)?;
     let ((major, minor), (needed_major, needed_minor)) = (version, OLDEST_AT_VHE_ONLY_EL2);
     (version < OLDEST_AT_VHE_ONLY_EL2).then(|| {
         format!(
