@@ -13,7 +13,15 @@ use nestvm::{Bench, Cost};
 use l0_traps::L0Traps;
 
 const WORKLOADS: [&str; 9] = [
-    "mmio", "blk-read", "blk-write", "blk-seq", "net-rr", "net-stream", "vsock", "vsock-stream", "install",
+    "mmio",
+    "blk-read",
+    "blk-write",
+    "blk-seq",
+    "net-rr",
+    "net-stream",
+    "vsock",
+    "vsock-stream",
+    "install",
 ];
 const VARIANTS: [&str; 3] = ["off", "fp", "tuned"];
 

@@ -4,6 +4,8 @@
 minimum_qemu=9.0
 # Each comes in the package of its name.
 programs=(bc bison flex make patch)
+# The tests start an sshd of their own, on loopback.
+wants_ssh=
 
 # Prints Debian's name for this release, or nothing on another distribution.
 debian_release() {
@@ -35,6 +37,10 @@ missing_packages() {
     has_libc gcc || printf '%s\n' gcc libc6-dev
     if [[ $HOSTTYPE != aarch64 ]] && ! has_libc aarch64-linux-gnu-gcc; then
         printf '%s\n' gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+    fi
+    if [[ -n $wants_ssh ]]; then
+        have ssh || echo openssh-client
+        [[ -x /usr/sbin/sshd ]] || echo openssh-server
     fi
     qemu_is_recent || echo qemu-system-arm
 }
@@ -100,6 +106,10 @@ ensure_packages() {
     for package in "${missing[@]}"; do
         [[ $release/$package == bookworm/qemu-system-arm ]] || ordinary+=("$package")
     done
+    if [[ " ${missing[*]} " == *" openssh-server "* ]]; then
+        say "creating /etc/ssh/sshd_not_to_be_run, so that no ssh service starts"
+        as_root install -D -m 644 /dev/null /etc/ssh/sshd_not_to_be_run
+    fi
     apt_update
     ((${#ordinary[@]} == 0)) || apt_install "${ordinary[@]}"
     ((${#ordinary[@]} == ${#missing[@]})) || install_backported_qemu

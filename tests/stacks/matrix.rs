@@ -40,7 +40,10 @@ fn an_interrupted_shard_keeps_its_runs_and_resumes() {
     let kept = stored(&out);
     assert_eq!(kept["runs"][0]["variant"], "off");
 
-    assert_mentions(&measure("--ops 3").error(125), &["cannot resume", "other options"]);
+    assert_mentions(
+        &measure("--ops 3").error(125),
+        &["cannot resume", "other options"],
+    );
     assert_eq!(stored(&out), kept);
 
     let progress = measure("--ops 2").expect_status(0).stderr;
@@ -70,8 +73,14 @@ fn real_time_interleaves_and_gives_the_spread() {
     let run = &results["runs"][1];
     let samples: [f64; 3] = serde_json::from_value(run["timing"]["samples_ns"].clone()).unwrap();
     let mean = samples.iter().sum::<f64>() / 3.0;
-    assert!((run["ns_per_op"].as_f64().unwrap() / mean - 1.0).abs() < 1e-9, "{run}");
-    assert_eq!(nestvm("report result.json").current_dir(&here).text(), tables);
+    assert!(
+        (run["ns_per_op"].as_f64().unwrap() / mean - 1.0).abs() < 1e-9,
+        "{run}"
+    );
+    assert_eq!(
+        nestvm("report result.json").current_dir(&here).text(),
+        tables
+    );
 }
 
 /// Another test builds the same kernel. Its fault lies idle outside `check fp`.
@@ -85,6 +94,9 @@ fn a_patch_is_compared_with_its_absence() {
         .arg("--logs")
         .arg(logs.path())
         .json();
-    assert_eq!(column(&results, "patch"), json!([null, "keep-owner-after-neon.patch"]));
+    assert_eq!(
+        column(&results, "patch"),
+        json!([null, "keep-owner-after-neon.patch"])
+    );
     assert!(logs.path().join("depth-1-patched/L1.log").exists());
 }

@@ -94,7 +94,12 @@ fn two_hosts_share_a_matrix_and_are_left_clean() {
     let server = Server::start();
     let results = server
         .nestvm("measure --json --host ssh://one/emulator --host ssh://two/emulator")
-        .args(["--depth=1", "--workload=mmio,blk-read", "--variant=off,fp", "--ops=100"])
+        .args([
+            "--depth=1",
+            "--workload=mmio,blk-read",
+            "--variant=off,fp",
+            "--ops=100",
+        ])
         .json();
     assert_eq!(
         column(&results, "machine"),

@@ -42,14 +42,32 @@ fn each_mistake_gets_its_cause_and_cure() {
         ("run --vmm firecracker", "firecracker=PATH"),
         ("run --vmm firecracker=/bin/sh", "static arm64 build"),
         ("run --vmm qemu --el2", "at EL1 only"),
-        ("measure --workload mmio --queue-depth 4", "are for blk-read"),
-        ("measure --workload blk-seq --queue-depth 32", "lower --queue-depth"),
-        ("measure --workload blk-read --block-size 1000", "multiple of 512"),
-        ("measure --workload pagefault --ops 999999", "raise --memory"),
+        (
+            "measure --workload mmio --queue-depth 4",
+            "are for blk-read",
+        ),
+        (
+            "measure --workload blk-seq --queue-depth 32",
+            "lower --queue-depth",
+        ),
+        (
+            "measure --workload blk-read --block-size 1000",
+            "multiple of 512",
+        ),
+        (
+            "measure --workload pagefault --ops 999999",
+            "raise --memory",
+        ),
         ("measure --workload mmio --shard 0/2", "from 1 to N"),
         ("measure --workload mmio --shard 1/4", "at most 3 shards"),
-        ("measure --workload mmio --host emulator --repeat 5", "add --real-time"),
-        ("measure --workload mmio --host emulator --real-time --depth 3", "stop at --depth 2"),
+        (
+            "measure --workload mmio --host emulator --repeat 5",
+            "add --real-time",
+        ),
+        (
+            "measure --workload mmio --host emulator --real-time --depth 3",
+            "stop at --depth 2",
+        ),
         ("measure --workload mmio --resume", "--out"),
         ("measure --workload mmio --ops 0", "--ops"),
         ("measure --workload mmio --fp sve --sve-vl off", "needs SVE"),

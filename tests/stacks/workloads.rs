@@ -50,7 +50,11 @@ fn workloads_without_devices_trap_only_as_they_must() {
         "--depth 2 --ops 100 --fp none --variant fp --workload syscall,ctxsw,messaging,timer,ipi",
     );
     for name in ["syscall", "ctxsw", "messaging"] {
-        assert!(rate(&runs[name], 1, "/traps_per_op") < 0.2, "{}", runs[name]);
+        assert!(
+            rate(&runs[name], 1, "/traps_per_op") < 0.2,
+            "{}",
+            runs[name]
+        );
     }
     let (timer, ipi) = (&runs["timer"], &runs["ipi"]);
     assert!(rate(timer, 1, "/by_class/WFx") > 0.9, "{timer}");
@@ -68,26 +72,43 @@ fn new_memory_faults_once_per_huge_page() {
 fn packages_are_installed_and_a_guest_is_booted() {
     let runs = by_workload("--depth 2 --workload install,boot --ops 2");
     assert_doorbells(&runs["install"], 10.0, 500.0);
-    assert_mentions(&runs["install"]["packages"].to_string(), &["dash_", "_arm64.deb"]);
+    assert_mentions(
+        &runs["install"]["packages"].to_string(),
+        &["dash_", "_arm64.deb"],
+    );
     let boot = &runs["boot"];
     assert_doorbells(boot, 100.0, 2000.0);
-    assert!(rate(boot, 0, "/traps_per_op") > 2.0 * doorbells(boot), "{boot}");
+    assert!(
+        rate(boot, 0, "/traps_per_op") > 2.0 * doorbells(boot),
+        "{boot}"
+    );
 }
 
 #[test]
 fn qemu_is_counted_as_fully_as_our_own_vmm() {
     let runs = by_workload("--depth 2 --vmm qemu --ops 50 --workload mmio,blk-read,net-rr,vsock");
     for run in runs.values() {
-        assert_eq!((&run["vmm"], &run["levels"][1]["complete"]), (&"qemu".into(), &true.into()));
+        assert_eq!(
+            (&run["vmm"], &run["levels"][1]["complete"]),
+            (&"qemu".into(), &true.into())
+        );
         assert_doorbells(run, 0.9, 2.1);
     }
-    assert_mentions(&runs["mmio"].to_string(), &["QEMU emulator version", "vhost=on"]);
+    assert_mentions(
+        &runs["mmio"].to_string(),
+        &["QEMU emulator version", "vhost=on"],
+    );
 }
 
 #[test]
 fn a_batch_shares_its_doorbell_and_each_vector_length_gets_a_stack() {
     let results = emulated("measure --json --depth 1 --workload blk-read,blk-write --ops 160")
-        .args(["--queue-depth=8", "--block-size=16k", "--sve-vl=128,512", "--fp=none"])
+        .args([
+            "--queue-depth=8",
+            "--block-size=16k",
+            "--sve-vl=128,512",
+            "--fp=none",
+        ])
         .json();
     let runs = results["runs"].as_array().unwrap();
     let lengths = Value::from_iter(runs.iter().map(|run| run["sve_vl"].clone()));
@@ -109,9 +130,15 @@ fn a_users_command_is_divided_by_its_operations_and_can_fail() {
         command
     };
     let output = measure("0").expect_status(0);
-    assert_mentions(&String::from_utf8_lossy(&output.stderr), &["500+0 records out"]);
+    assert_mentions(
+        &String::from_utf8_lossy(&output.stderr),
+        &["500+0 records out"],
+    );
     let run = &serde_json::from_slice::<Value>(&output.stdout).unwrap()["runs"][0];
     assert_eq!(run["command"], "sh job 0");
     assert_doorbells(run, 0.99, 1.05);
-    assert_mentions(&measure("3").error(125), &["exit status: 3", "500+0 records"]);
+    assert_mentions(
+        &measure("3").error(125),
+        &["exit status: 3", "500+0 records"],
+    );
 }

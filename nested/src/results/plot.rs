@@ -81,7 +81,9 @@ pub fn overview(files: &[Results]) -> Result<String> {
         for (group, pair) in section.groups.iter().zip(panels.chunks(2)) {
             let series = gather(&group.rows, |row| &row.label);
             let place = |rows: &[&Row]| names.iter().position(|name| *name == rows[0].label);
-            let coloured = series.iter().map(|rows| (place(rows).unwrap_or(0), &rows[..]));
+            let coloured = series
+                .iter()
+                .map(|rows| (place(rows).unwrap_or(0), &rows[..]));
             let coloured: Vec<_> = coloured.collect();
             let workload = printable(&group.rows[0].run.workload);
             panel(&pair[0], &coloured, (TRAPS.0, "L0 traps"), &workload)?;
@@ -93,7 +95,12 @@ pub fn overview(files: &[Results]) -> Result<String> {
 }
 
 /// Each series comes with the number of its colour.
-fn panel(area: &Area, series: &[(usize, &[&Row])], quantity: Quantity, caption: &str) -> Result<()> {
+fn panel(
+    area: &Area,
+    series: &[(usize, &[&Row])],
+    quantity: Quantity,
+    caption: &str,
+) -> Result<()> {
     const SMALLEST: f64 = 0.001;
     let (value, name) = quantity;
     let point = |row: &&Row| (row.run.depth as f64, value(row.run).max(SMALLEST));
