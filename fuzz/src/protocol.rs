@@ -36,6 +36,8 @@ pub fn frames(choices: &mut Choices) -> bool {
             elapsed_ns: choices.number(),
             sve_bits: choices.any(),
             marks: vec![vec![Default::default(); 2]; 2],
+            output: choices.bytes(40).into(),
+            vmm: Default::default(),
         }),
     ];
     let mut bytes = encode(&events);

@@ -37,7 +37,7 @@ pub struct Args {
         required_unless_present = "command"
     )]
     workload: Vec<Selection>,
-    /// The optimisations to compare: off, fp, tuned. Changes are shown against the first
+    /// The optimisations to compare: off, fp, tuned, fp+SWITCH or tuned/off/tuned. Changes are shown against the first
     #[arg(long, value_name = "V[,V]", value_delimiter = ',', default_values_t = [Variant::default()])]
     variant: Vec<Variant>,
     /// Compare the kernel with and without this patch; repeat it for a series

@@ -28,8 +28,8 @@ pub struct Args {
     /// Copy a file or directory out afterwards; may be repeated
     #[arg(long, value_name = "GUEST:HOST")]
     copy_out: Vec<OsString>,
-    /// The optimisations of every hypervisor
-    #[arg(long, value_name = "off|fp")]
+    /// The optimisations of every hypervisor: off, fp, tuned, fp+SWITCH or tuned/off [default: tuned]
+    #[arg(long, value_name = "V")]
     variant: Option<Variant>,
     /// Give the command a terminal, as a shell gets by default
     #[arg(short, long)]
