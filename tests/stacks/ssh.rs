@@ -1,21 +1,24 @@
 //! `--host ssh://`, against an sshd on loopback.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::PermissionsExt;
-use std::process::{Child, Command};
+use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::Duration;
 
+use nestvm_images::{Cache, Suite, arm64_packages};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::harness::{Invocation, assert_mentions, nestvm, noise};
+use crate::harness::{Invocation, assert_mentions, emulated, nestvm, noise};
 use crate::matrix::column;
 
-/// An sshd, and a client that knows it as `one` and as `two`.
+/// An sshd, and a client that knows it as `one` and as `two`. `spare` leads to `spare_port`.
 struct Server {
     sshd: Child,
+    spare_port: u16,
     home: TempDir,
 }
 
@@ -26,7 +29,7 @@ fn free_port() -> u16 {
 
 impl Server {
     fn start() -> Self {
-        let (home, port) = (tempfile::tempdir().unwrap(), free_port());
+        let (home, port, spare_port) = (tempfile::tempdir().unwrap(), free_port(), free_port());
         let at = |name: &str| home.path().join(name).display().to_string();
         Command::new("ssh-keygen")
             .args(["-q", "-t", "ed25519", "-N", "", "-f", &at("key")])
@@ -39,9 +42,8 @@ impl Server {
             at("remote tmp")
         );
         let client = format!(
-            "Host closed\nPort {}\nHost *\nHostName 127.0.0.1\nPort {port}\nIdentityFile {key}\n\
-             StrictHostKeyChecking no\nUserKnownHostsFile /dev/null\n",
-            free_port()
+            "Host spare\nPort {spare_port}\nHost *\nHostName 127.0.0.1\nPort {port}\nIdentityFile {key}\n\
+             StrictHostKeyChecking no\nUserKnownHostsFile /dev/null\n"
         );
         let wrapper = format!("#!/bin/sh\nexec /usr/bin/ssh -F {} \"$@\"\n", at("client"));
         for (name, text) in [("server", server), ("client", client), ("ssh", wrapper)] {
@@ -53,7 +55,11 @@ impl Server {
 
         let mut sshd = Command::new("/usr/sbin/sshd");
         let sshd = sshd.args(["-D", "-f", &at("server")]).spawn().unwrap();
-        let server = Self { sshd, home };
+        let server = Self {
+            sshd,
+            spare_port,
+            home,
+        };
         eventually(|| TcpStream::connect(("127.0.0.1", port)).is_ok());
         server
     }
@@ -121,6 +127,52 @@ fn a_remote_run_keeps_its_bytes_and_explains_its_failures() {
     assert_mentions(&crash.error(125), &["L0 failed", "Kernel panic"]);
     server.await_clean_up();
 
-    let refused = server.nestvm("run --host ssh://closed").error(125);
-    assert_mentions(&refused, &["cannot use ssh://closed", "Connection refused"]);
+    let refused = server.nestvm("run --host ssh://spare").error(125);
+    assert_mentions(&refused, &["cannot use ssh://spare", "Connection refused"]);
+}
+
+/// The far machine is the emulated one, with busybox and Debian's dropbear.
+#[test]
+fn an_arm64_machine_lends_its_kvm_without_any_nestvm_of_its_own() {
+    let server = Server::start();
+    let packages = arm64_packages(&Cache::open().unwrap(), Suite::Stable, &["dropbear-bin"]);
+    let root = packages.unwrap().root;
+    let mut machine = emulated("run --depth 0 --memory 2G");
+    machine.arg(format!("--publish={}:22", server.spare_port));
+    for library in fs::read_dir(root.join("usr/lib/aarch64-linux-gnu")).unwrap() {
+        let library = library.unwrap().path();
+        let name = library.file_name().unwrap().to_str().unwrap();
+        let needed = [
+            "ld-linux",
+            "libc.",
+            "libcrypt.",
+            "libgmp.",
+            "libtom",
+            "libz.",
+        ];
+        if needed.iter().any(|start| name.starts_with(start)) {
+            machine.copy(&library, "/lib/");
+        }
+    }
+    let mut machine = machine
+        .copy(root.join("usr/sbin/dropbear"), "/bin/")
+        .copy(server.home.path().join("key.pub"), ".ssh/authorized_keys")
+        .script(
+            "rm /bin/nestvm-*; mkdir /etc/dropbear; dropbear -R; echo up; cat
+             while ls /tmp | grep -q .; do sleep 1; done; ! pidof nestvm-vmm",
+        )
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut lines = BufReader::new(machine.stdout.take().unwrap()).lines();
+    assert_eq!(lines.next().unwrap().unwrap(), "up");
+
+    let results = server
+        .nestvm("measure --json --host ssh://root@spare --depth 1 --workload net-rr --ops 50")
+        .arg("--repeat=1")
+        .json();
+    assert_eq!(results["environment"]["host"], "kvm");
+    assert_eq!(results["runs"][0]["levels"][0]["complete"], true);
+    assert!(machine.wait().unwrap().success());
 }
