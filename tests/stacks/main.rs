@@ -15,5 +15,6 @@ mod run;
 mod selftests;
 mod snapshot;
 mod ssh;
+mod tuning;
 mod usage;
 mod workloads;
