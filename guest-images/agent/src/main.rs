@@ -27,7 +27,11 @@ use nestvm_protocol::{Event, Plan, Request};
 use uplink::Uplink;
 
 fn main() -> ExitCode {
-    let args: Vec<_> = std::env::args_os().skip(1).collect();
+    let mut args: Vec<_> = std::env::args_os().skip(1).collect();
+    if std::process::id() == 1 {
+        // Cloud Hypervisor adds a setting of its own after our role.
+        args.retain(|word| !word.as_encoded_bytes().contains(&b'='));
+    }
     let outcome = match args.as_slice() {
         [.., role] if role == workload::boot::PROBE_ROLE => workload::boot::probe(),
         _ if std::process::id() == 1 => init::run(&args),
