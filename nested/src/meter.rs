@@ -135,11 +135,16 @@ impl Meter {
             bytes_per_op: workload::bytes_per_op(case.workload, case.blocks),
             command: (case.workload == Workload::Command).then(|| shell_words::join(words)),
             packages: packages.collect(),
+            vmm_binary: deepest
+                .vmm
+                .clone()
+                .path_mut()
+                .map(|path| path.display().to_string()),
             vmm_version: Some(printable(&measurement.vmm.version)),
             vmm_configuration: Some(measurement.vmm.configuration.clone()),
             machine: remote.map(|remote| remote.destination.clone()),
             patch: None,
-            timing: None,
+            rounds: None,
             case: None,
         }
     }

@@ -13,8 +13,8 @@ pub fn default_ops(workload: Workload, host: Host, depth: usize) -> u64 {
     // At depth 1 on the emulator; the divisor for each further level; the factor for hardware.
     let (at_depth_1, divisor, on_hardware) = match workload {
         Mmio | BlkRead => (5_000, 5, 20),
-        BlkWrite | NetRr | Vsock | Ipi => (2_500, 5, 20),
-        BlkSeq | NetStream | VsockStream => (1_250, 5, 20),
+        BlkWrite | Vsock | Ipi => (2_500, 5, 20),
+        BlkSeq | NetRr | NetStream | VsockStream => (1_250, 5, 20),
         Timer => (400, 2, 5),
         // Whole passes over its five packages.
         Install => (20, 2, 4),
@@ -37,9 +37,16 @@ pub fn warm_up_ops(workload: Workload, ops: u64) -> u64 {
     match workload {
         // A stack's first boot is the warm-up, and a command may not be repeatable.
         Workload::Boot | Workload::Command => 0,
-        Workload::Install => 1,
+        // One pass over its packages.
+        Workload::Install => 5,
         _ => (ops / 10).clamp(10, 1000),
     }
+}
+
+/// Whether threads race in the last hypervisor, so that even in virtual time windows differ.
+pub fn varies(workload: Workload) -> bool {
+    use Workload::*;
+    matches!(workload, NetRr | NetStream | VsockStream)
 }
 
 pub fn is_block(workload: Workload) -> bool {

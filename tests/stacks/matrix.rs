@@ -71,7 +71,7 @@ fn real_time_interleaves_and_gives_the_spread() {
     let results = stored(&here.path().join("result.json"));
     assert_eq!(results["environment"]["clock"], "wall");
     let run = &results["runs"][1];
-    let samples: [f64; 3] = serde_json::from_value(run["timing"]["samples_ns"].clone()).unwrap();
+    let samples: [f64; 3] = serde_json::from_value(run["rounds"]["ns_per_op"].clone()).unwrap();
     let mean = samples.iter().sum::<f64>() / 3.0;
     assert!(
         (run["ns_per_op"].as_f64().unwrap() / mean - 1.0).abs() < 1e-9,
@@ -88,7 +88,7 @@ fn real_time_interleaves_and_gives_the_spread() {
 fn a_patch_is_compared_with_its_absence() {
     let faults = Path::new(env!("CARGO_MANIFEST_DIR")).join("patches/faults");
     let logs = tempfile::tempdir().unwrap();
-    let results = emulated("measure --json --depth 1 --workload syscall --ops 100")
+    let results = emulated("measure --json --depth 1 --workload mmio --ops 100")
         .arg("--patch")
         .arg(faults.join("keep-owner-after-neon.patch"))
         .arg("--logs")
@@ -99,4 +99,27 @@ fn a_patch_is_compared_with_its_absence() {
         json!([null, "keep-owner-after-neon.patch"])
     );
     assert!(logs.path().join("depth-1-patched/L1.log").exists());
+    // Equal kernels would repeat to the last digit. The patch changes what KVM does at each entry.
+    assert_ne!(
+        results["runs"][0]["ns_per_op"],
+        results["runs"][1]["ns_per_op"]
+    );
+}
+
+#[test]
+fn a_failing_workload_does_not_cost_the_others() {
+    let output = emulated("measure --json --depth 1 --workload syscall,blk-read,timer --ops 20")
+        .args(["--queue-depth=4", "--repeat=2"])
+        .arg("--boot-args=sysctl.kernel.io_uring_disabled=2")
+        .expect_status(125);
+    assert_mentions(
+        &String::from_utf8_lossy(&output.stderr),
+        &["CONFIG_IO_URING"],
+    );
+    let results: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(column(&results, "workload"), json!(["syscall", "timer"]));
+    let rounds = results["runs"][0]["rounds"]["ns_per_op"]
+        .as_array()
+        .unwrap();
+    assert_eq!(rounds.len(), 2);
 }

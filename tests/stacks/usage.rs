@@ -61,10 +61,6 @@ fn each_mistake_gets_its_cause_and_cure() {
         ("measure --workload mmio --shard 0/2", "from 1 to N"),
         ("measure --workload mmio --shard 1/4", "at most 3 shards"),
         (
-            "measure --workload mmio --host emulator --repeat 5",
-            "add --real-time",
-        ),
-        (
             "measure --workload mmio --host emulator --real-time --depth 3",
             "stop at --depth 2",
         ),

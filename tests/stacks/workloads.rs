@@ -30,7 +30,7 @@ fn assert_doorbells(run: &Value, low: f64, high: f64) {
 #[test]
 fn device_workloads_ring_their_doorbells() {
     let runs = by_workload(
-        "--depth 2 --ops 50 --fp sve \
+        "--depth 2 --ops 50 --repeat 1 --fp sve \
          --workload blk-write,blk-seq,net-rr,net-stream,vsock,vsock-stream",
     );
     assert_doorbells(&runs["blk-write"], 1.9, 2.1);
@@ -86,7 +86,9 @@ fn packages_are_installed_and_a_guest_is_booted() {
 
 #[test]
 fn qemu_is_counted_as_fully_as_our_own_vmm() {
-    let runs = by_workload("--depth 2 --vmm qemu --ops 50 --workload mmio,blk-read,net-rr,vsock");
+    let runs = by_workload(
+        "--depth 2 --vmm qemu --ops 50 --repeat 1 --workload mmio,blk-read,net-rr,vsock",
+    );
     for run in runs.values() {
         assert_eq!(
             (&run["vmm"], &run["levels"][1]["complete"]),

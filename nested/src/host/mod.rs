@@ -107,6 +107,13 @@ impl Reach {
         }
     }
 
+    /// Tells one build of the machine's own kernel from another.
+    pub fn kernel_build(&self) -> String {
+        let name = rustix::system::uname();
+        let local = || format!("{:?} {:?}", name.release(), name.version());
+        (self.remote.as_ref()).map_or_else(local, |remote| remote.kernel_build.clone())
+    }
+
     /// Fails if `depth` is impossible, and returns a warning if it is unlikely to boot.
     pub fn admit(&self, depth: usize) -> Result<Option<String>> {
         let Self {

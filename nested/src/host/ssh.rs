@@ -26,6 +26,7 @@ pub struct Remote {
     /// As `ssh://[USER@]NAME[:PORT]`.
     pub destination: String,
     pub cpus: usize,
+    pub kernel_build: String,
     temporary: PathBuf,
 }
 
@@ -34,6 +35,7 @@ pub fn choose(destination: &str, choice: HostChoice) -> Result<(Reach, Option<Re
     let facts = [
         GREETING,
         "$(uname -m)",
+        "$(uname -rv)",
         "$(nproc)",
         "${TMPDIR:-/tmp}",
         &format!("$({} --version | head -n 1)", emulator::QEMU),
@@ -46,6 +48,7 @@ pub fn choose(destination: &str, choice: HostChoice) -> Result<(Reach, Option<Re
     let [
         GREETING,
         machine,
+        kernel_build,
         cpus,
         temporary,
         qemu,
@@ -61,6 +64,7 @@ pub fn choose(destination: &str, choice: HostChoice) -> Result<(Reach, Option<Re
     let remote = Remote {
         destination: destination.into(),
         cpus: cpus.parse().unwrap_or(1),
+        kernel_build: kernel_build.into(),
         temporary: temporary.into(),
     };
     let kvm = match machine {

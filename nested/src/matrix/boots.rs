@@ -27,6 +27,11 @@ impl Boot {
         boots
     }
 
+    /// Whether a stack can measure nothing more after this cell.
+    pub fn is_used_up_by(cell: &Cell) -> bool {
+        sharing(cell) == Sharing::Never
+    }
+
     pub fn equipment(&self) -> Equipment {
         let workloads = self.cells.iter().map(|cell| cell.case.workload);
         workloads.fold(Equipment::default(), Equipment::with)
@@ -44,7 +49,16 @@ impl Boot {
             let telling: Vec<_> = telling.map(|(_, word)| word.as_str()).collect();
             telling.join(", ")
         };
-        words.iter().map(label).collect()
+        let labels: Vec<String> = words.iter().map(label).collect();
+        let unique = |(index, label): (usize, &String)| match labels[..index]
+            .iter()
+            .filter(|other| *other == label)
+            .count()
+        {
+            0 => label.clone(),
+            earlier => format!("{label} ({})", earlier + 1),
+        };
+        labels.iter().enumerate().map(unique).collect()
     }
 
     fn words(&self) -> [String; 6] {
@@ -58,9 +72,9 @@ impl Boot {
             SveVl(deepest.sve).to_string(),
             only_if(cell.patch.is_some(), "patched".into()),
             only_if(deepest.vcpus > 1, format!("{} vCPUs", deepest.vcpus)),
-            match sharing(workload) {
-                Sharing::WithAny => String::new(),
-                Sharing::WithItself => name(&workload),
+            match sharing(cell) {
+                Sharing::Any => String::new(),
+                Sharing::Among(group) => group.into(),
                 Sharing::Never => format!("{}, {}", name(&workload), cell.case.variant),
             },
         ]
@@ -69,22 +83,24 @@ impl Boot {
 
 #[derive(PartialEq)]
 enum Sharing {
-    WithAny,
-    WithItself,
+    Any,
+    /// With the cells of the same group only.
+    Among(&'static str),
     Never,
 }
 
-fn sharing(workload: Workload) -> Sharing {
-    match workload {
+fn sharing(cell: &Cell) -> Sharing {
+    match cell.case.workload {
         // Its stack has no deepest level for other workloads to run in.
-        Workload::Boot => Sharing::WithItself,
+        Workload::Boot => Sharing::Among("boot"),
+        // On a real host these need root, and the others should not fail for the lack of it.
+        Workload::NetRr | Workload::NetStream if cell.depth() == 1 => Sharing::Among("network"),
         // Memory is untouched only once, and a command may leave anything behind.
         Workload::Pagefault | Workload::Command => Sharing::Never,
-        _ => Sharing::WithAny,
+        _ => Sharing::Any,
     }
 }
 
 fn can_share(a: &Cell, b: &Cell) -> bool {
-    let rule = sharing(a.case.workload);
-    a.levels == b.levels && rule == sharing(b.case.workload) && rule != Sharing::Never
+    a.levels == b.levels && sharing(a) == sharing(b) && sharing(a) != Sharing::Never
 }

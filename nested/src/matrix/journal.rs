@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 
 use super::Cell;
 use crate::output::{self, OutputFile};
-use crate::results::statistics::Timing;
-use crate::results::{Clock, Environment, Results, Run};
+use crate::results::statistics::Rounds;
+use crate::results::{Environment, Results, Run};
 
 pub struct Journal {
     environment: Environment,
@@ -59,22 +59,29 @@ impl Journal {
     /// How often a cell has been measured.
     pub fn repetitions(&self, cell: &Cell) -> usize {
         self.runs().get(&cell.index).map_or(0, |run| {
-            let timing = run.timing.as_ref();
-            timing.map_or(1, |timing| timing.samples_ns.len())
+            run.rounds.as_ref().map_or(1, |rounds| rounds.count())
         })
     }
 
-    pub fn record(&self, cell: &Cell, mut run: Run) -> Result<()> {
+    /// With `is_repeated`, each round's figures are kept beside the means.
+    pub fn record(&self, cell: &Cell, mut run: Run, is_repeated: bool) -> Result<()> {
         let mut runs = self.runs();
-        let sample = run.ns_per_op;
-        let mut samples = Vec::new();
+        let rounds_of = |run: &Run| {
+            let mut rounds = Rounds::default();
+            rounds.add(run.ns_per_op, run.l0().traps_per_op);
+            rounds
+        };
         if let Some(mut mean) = runs.remove(&cell.index) {
-            samples = mean.timing.take().map_or(samples, |old| old.samples_ns);
-            mean.average_in(&run, samples.len() as u64);
-            run = mean;
+            let mut rounds = mean.rounds.take().unwrap_or_else(|| rounds_of(&mean));
+            mean.average_in(&run, rounds.count() as u64);
+            rounds.add(run.ns_per_op, run.l0().traps_per_op);
+            run = Run {
+                rounds: Some(rounds),
+                ..mean
+            };
+        } else {
+            run.rounds = is_repeated.then(|| rounds_of(&run));
         }
-        samples.push(sample);
-        run.timing = (self.environment.clock == Clock::Wall).then(|| Timing::of(samples));
         run.patch.clone_from(&cell.patch);
         run.case = Some(cell.fingerprint(&self.context));
         runs.insert(cell.index, run);

@@ -11,7 +11,7 @@ use crate::meter::Case;
 use crate::stack::Level;
 pub use boots::Boot;
 pub use journal::Journal;
-pub use runner::{Assignment, run_all};
+pub use runner::{Assignment, Runner};
 pub use shard::Shard;
 
 /// One case on one stack, which becomes one run of the result file.

@@ -1,15 +1,21 @@
 //! Runs the boots of every host, and repeats them.
 
-use std::sync::Mutex;
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 use anyhow::{Error, Result};
 use nestvm_protocol::Request;
 
-use super::{Boot, Journal};
+use super::{Boot, Cell, Journal};
 use crate::meter::Meter;
+use crate::results::Clock;
 use crate::stack::Launch;
-use crate::stop;
+use crate::{stop, workload};
+
+const ROUNDS_ON_A_WALL_CLOCK: usize = 10;
+const ROUNDS_OF_VARYING_WORK: usize = 5;
 
 /// One host's share of the matrix.
 pub struct Assignment {
@@ -18,96 +24,137 @@ pub struct Assignment {
     pub workers: usize,
 }
 
-/// Measures each cell until it has `repetitions`, and returns what went wrong. Every stack starts
-/// with the requests in `first`.
-pub fn run_all(
-    assignments: &[Assignment],
-    first: &[Request],
-    repetitions: usize,
-    journal: &Journal,
-) -> Vec<Error> {
-    let runner = Runner {
-        first,
-        repetitions,
-        journal,
-        failures: Mutex::default(),
-    };
-    thread::scope(|scope| {
-        for assignment in assignments {
-            scope.spawn(|| runner.run(assignment));
-        }
-    });
-    runner.failures.into_inner().unwrap_or_default()
+pub struct Runner<'a> {
+    /// What every stack does before its cases.
+    pub first: &'a [Request],
+    pub clock: Clock,
+    /// The rounds that the user asked for.
+    pub repeat: Option<usize>,
+    pub journal: &'a Journal,
+    pub failures: Mutex<Failures>,
 }
 
-struct Runner<'a> {
-    first: &'a [Request],
-    repetitions: usize,
-    journal: &'a Journal,
-    failures: Mutex<Vec<Error>>,
+#[derive(Default)]
+pub struct Failures {
+    errors: Vec<Error>,
+    /// The indices of the cells that are not to be tried again.
+    cells: BTreeSet<usize>,
 }
 
 impl Runner<'_> {
-    /// Every round measures each cell once, on new stacks and in the order opposite to the last, so
-    /// that a drift in the machine's speed falls on all cells alike.
-    fn run(&self, assignment: &Assignment) {
-        // The slowest go first, so that none is left to run alone.
-        let mut healthy: Vec<_> = assignment.boots.iter().rev().collect();
-        for round in 0..self.repetitions {
-            let waiting = Mutex::new(healthy.into_iter());
-            let finished = Mutex::new(Vec::new());
-            let take = || waiting.lock().ok()?.next();
-            let work = || {
-                while let Some(entry @ (boot, launch)) = take() {
-                    match self.measure(boot, launch, round) {
-                        Ok(()) => finished.lock().ok()?.insert(0, entry),
-                        Err(error) => self.failures.lock().ok()?.push(labelled(error, launch)),
-                    }
-                    stop::check().ok()?;
-                }
-                Some(())
-            };
-            thread::scope(|scope| {
-                for _ in 0..assignment.workers.min(assignment.boots.len()) {
-                    scope.spawn(work);
-                }
-            });
-            if stop::check().is_err() {
-                return;
+    /// Measures every cell that can be, and returns what went wrong.
+    pub fn run(self, assignments: &[Assignment]) -> Vec<Error> {
+        thread::scope(|scope| {
+            for assignment in assignments {
+                scope.spawn(|| self.run_on_one_host(assignment));
             }
-            healthy = finished.into_inner().unwrap_or_default();
+        });
+        std::mem::take(&mut self.failures().errors)
+    }
+
+    fn rounds(&self, cell: &Cell) -> usize {
+        match self.clock {
+            Clock::Wall => self.repeat.unwrap_or(ROUNDS_ON_A_WALL_CLOCK),
+            // A second boot would repeat the first exactly.
+            Clock::Virtual if Boot::is_used_up_by(cell) => 1,
+            Clock::Virtual if workload::varies(cell.case.workload) => {
+                self.repeat.unwrap_or(ROUNDS_OF_VARYING_WORK)
+            }
+            Clock::Virtual => self.repeat.unwrap_or(1),
         }
     }
 
-    fn measure(&self, boot: &Boot, launch: &Launch, round: usize) -> Result<()> {
-        let cells = boot.cells.iter();
-        let mut cells: Vec<_> = cells
-            .filter(|cell| self.journal.repetitions(cell) <= round)
-            .collect();
-        if cells.is_empty() {
-            return Ok(());
-        }
-        if round % 2 == 1 {
-            cells.reverse();
-        }
-        let cases: Vec<_> = cells.iter().map(|cell| &cell.case).collect();
-        let mut meter = Meter::boot(launch, self.first, &cases)?;
-        let count = match self.repetitions {
-            1 => String::new(),
-            all => format!(" ({} of {all})", round + 1),
+    /// Every round measures each cell once, in the order opposite to the last, so that a drift in
+    /// the machine's speed falls on all cells alike. On a wall clock it boots new stacks to do so.
+    fn run_on_one_host(&self, assignment: &Assignment) {
+        let cells = assignment.boots.iter().flat_map(|(boot, _)| &boot.cells);
+        let rounds = cells.map(|cell| self.rounds(cell)).max().unwrap_or(1);
+        let rounds_per_boot = match self.clock {
+            Clock::Wall => 1,
+            Clock::Virtual => rounds,
         };
-        for cell in cells {
-            let case = &cell.case;
-            launch.progress.say(format_args!("measuring {case}{count}"));
-            self.journal.record(cell, meter.result_of(launch, case)?)?;
+        let mut order: Vec<_> = assignment.boots.iter().collect();
+        for round in (0..rounds).step_by(rounds_per_boot) {
+            // At first the slowest lead, so that none is left to run alone.
+            order.reverse();
+            let waiting = Mutex::new(order.iter());
+            let take = || stop::check().ok().and(waiting.lock().ok()?.next());
+            thread::scope(|scope| {
+                for _ in 0..assignment.workers.min(order.len()) {
+                    scope.spawn(|| {
+                        while let Some((boot, launch)) = take() {
+                            self.exhaust(boot, launch, &(round..round + rounds_per_boot));
+                        }
+                    });
+                }
+            });
+        }
+    }
+
+    /// Boots again after a case has failed, for the sake of the others.
+    fn exhaust(&self, boot: &Boot, launch: &Launch, rounds: &Range<usize>) {
+        while stop::check().is_ok() {
+            let steps = self.steps(boot, rounds.clone());
+            let mut at_fault: Vec<_> = boot.cells.iter().map(|cell| cell.index).collect();
+            if steps.is_empty() {
+                return;
+            }
+            if let Err(error) = self.measure(launch, &steps, &mut at_fault) {
+                let mut failures = self.failures();
+                failures.cells.extend(at_fault);
+                failures
+                    .errors
+                    .push(match launch.progress.prefix.strip_suffix(": ") {
+                        Some(label) => error.context(label.to_owned()),
+                        None => error,
+                    });
+            }
+        }
+    }
+
+    /// What is left to measure in these rounds, each with its round.
+    fn steps<'a>(&self, boot: &'a Boot, rounds: Range<usize>) -> Vec<(usize, &'a Cell)> {
+        let mut steps = Vec::new();
+        for round in rounds {
+            let is_due = |cell: &&Cell| {
+                (self.journal.repetitions(cell)..self.rounds(cell)).contains(&round)
+                    && !self.failures().cells.contains(&cell.index)
+            };
+            let due = boot.cells.iter().filter(is_due).map(|cell| (round, cell));
+            match round % 2 {
+                0 => steps.extend(due),
+                _ => steps.extend(due.rev()),
+            }
+        }
+        steps
+    }
+
+    /// Narrows `at_fault` to the cell under way, once the stack is up.
+    fn measure(
+        &self,
+        launch: &Launch,
+        steps: &[(usize, &Cell)],
+        at_fault: &mut Vec<usize>,
+    ) -> Result<()> {
+        let cases: Vec<_> = steps.iter().map(|(_, cell)| &cell.case).collect();
+        let mut meter = Meter::boot(launch, self.first, &cases)?;
+        let whole_stack = at_fault.clone();
+        for (round, cell) in steps {
+            let (case, rounds) = (&cell.case, self.rounds(cell));
+            launch.progress.say(match rounds {
+                1 => format!("measuring {case}"),
+                _ => format!("measuring {case} ({} of {rounds})", round + 1),
+            });
+            *at_fault = vec![cell.index];
+            let run = meter.result_of(launch, case)?;
+            // A result that cannot be saved is not the cell's fault.
+            at_fault.clone_from(&whole_stack);
+            self.journal.record(cell, run, rounds > 1)?;
         }
         Ok(())
     }
-}
 
-fn labelled(error: Error, launch: &Launch) -> Error {
-    match launch.progress.prefix.strip_suffix(": ") {
-        Some(label) => error.context(label.to_owned()),
-        None => error,
+    fn failures(&self) -> MutexGuard<'_, Failures> {
+        self.failures.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

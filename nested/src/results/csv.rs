@@ -29,6 +29,8 @@ struct Line {
     queue_depth: Option<u32>,
     command: Option<String>,
     patch: Option<String>,
+    vmm_binary: Option<String>,
+    machine: Option<String>,
 }
 
 pub fn render(files: &[Results]) -> Result<String> {
@@ -60,12 +62,14 @@ pub fn render(files: &[Results]) -> Result<String> {
             queue_depth: run.queue_depth,
             command: run.command.as_deref().map(text),
             patch: run.patch.as_deref().map(text),
+            vmm_binary: run.vmm_binary.as_deref().map(text),
+            machine: run.machine.as_deref().map(text),
         };
         out.serialize(&time)?;
-        let samples = run.timing.iter().flat_map(|timing| &timing.samples_ns);
+        let samples = run.rounds.iter().flat_map(|rounds| &rounds.ns_per_op);
         for (number, sample) in (1..).zip(samples) {
             out.serialize(Line {
-                quantity: "sample_ns",
+                quantity: "round_ns",
                 name: format!("{number}"),
                 per_op: *sample,
                 ..time.clone()

@@ -52,7 +52,7 @@ fn workload(group: &Group, clock: Clock) -> Result<Markup> {
     Ok(html! {
         h3 { (group.title) }
         (table(&summary(group, clock)))
-        @if let Some(grid) = spread(group) { (table(&grid)) }
+        @if let Some(grid) = spread(group, clock) { (table(&grid)) }
         div.overview {
             figure {
                 (PreEscaped(traps_by_depth(&series)?))

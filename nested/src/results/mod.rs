@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::host::Reach;
-use statistics::Timing;
+use statistics::{Difference, Rounds};
 
 const FORMAT: u32 = 1;
 
@@ -94,9 +94,9 @@ pub struct Run {
     pub kernel: String,
     pub ops: u64,
     pub ns_per_op: f64,
-    /// On a wall clock. `ns_per_op` and the counts are then means over its repetitions.
+    /// If it was repeated. `ns_per_op` and the counts are then means.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub timing: Option<Timing>,
+    pub rounds: Option<Rounds>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub block_size: Option<u32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -110,6 +110,8 @@ pub struct Run {
     /// The file names of the user's patches, if the kernel has them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub patch: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vmm_binary: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub vmm_version: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -151,9 +153,13 @@ impl Run {
         }
     }
 
-    /// How the time of `after` differs from this run's, if both were repeated.
-    fn difference_to(&self, after: &Self) -> Option<statistics::Difference> {
-        self.timing.as_ref()?.difference_to(after.timing.as_ref()?)
+    /// How `after` differs from this run in time and in L0's traps, if both were repeated.
+    fn differences_to(&self, after: &Self) -> Option<[Difference; 2]> {
+        let (before, after) = (self.rounds.as_ref()?, after.rounds.as_ref()?);
+        Some([
+            Difference::between(&before.ns_per_op, &after.ns_per_op)?,
+            Difference::between(&before.l0_traps_per_op, &after.l0_traps_per_op)?,
+        ])
     }
 }
 

@@ -58,9 +58,9 @@ fn check(run: &Run) -> Result<()> {
         .map(|level| level.counts.traps_per_op)
         .chain([run.ns_per_op])
         .chain(
-            run.timing
+            run.rounds
                 .iter()
-                .flat_map(|timing| timing.samples_ns.clone()),
+                .flat_map(|rounds| [&rounds.ns_per_op[..], &rounds.l0_traps_per_op].concat()),
         );
     ensure!(
         figures.all(|figure| (0.0..1e18).contains(&figure)),

@@ -1,22 +1,37 @@
-//! What repeated wall-clock measurements can and cannot tell apart.
+//! What repeated measurements can and cannot tell apart.
 
 use serde::{Deserialize, Serialize};
 use statrs::distribution::{ContinuousCDF, StudentsT};
 use statrs::statistics::Statistics;
 
 /// A matrix holds many comparisons, and at the usual 95% one in twenty would be a false alarm.
-pub const CONFIDENCE: f64 = 0.99;
+const CONFIDENCE: f64 = 0.99;
 
-/// The time per operation in each repetition. The other fields follow from those, given two.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Timing {
-    pub samples_ns: Vec<f64>,
+/// The cost per operation in each round. The other fields follow from the times, given two.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Rounds {
+    pub ns_per_op: Vec<f64>,
+    pub l0_traps_per_op: Vec<f64>,
     pub stdev_ns: Option<f64>,
     /// The confidence interval of the mean.
     pub ci99_ns: Option<[f64; 2]>,
 }
 
-/// How a second set of samples differs from a first.
+impl Rounds {
+    pub fn count(&self) -> usize {
+        self.ns_per_op.len()
+    }
+
+    pub fn add(&mut self, ns_per_op: f64, l0_traps_per_op: f64) {
+        self.ns_per_op.push(ns_per_op);
+        self.l0_traps_per_op.push(l0_traps_per_op);
+        let times = &self.ns_per_op[..];
+        self.stdev_ns = (times.len() > 1).then(|| times.std_dev());
+        self.ci99_ns = margin(times).map(|margin| [times.mean() - margin, times.mean() + margin]);
+    }
+}
+
+/// How a second series of samples differs from a first.
 #[derive(Debug)]
 pub struct Difference {
     /// Between the means, in pooled standard deviations. `None` if nothing varied.
@@ -24,68 +39,25 @@ pub struct Difference {
     pub is_significant: bool,
 }
 
-impl Timing {
-    pub fn of(samples_ns: Vec<f64>) -> Self {
-        let summary = Summary::of(&samples_ns);
-        let interval = |summary: &Summary| {
-            let margin = critical_t(summary.count - 1.0) * summary.variance_of_mean().sqrt();
-            [summary.mean - margin, summary.mean + margin]
-        };
-        Self {
-            stdev_ns: summary.as_ref().map(|summary| summary.variance.sqrt()),
-            ci99_ns: summary.as_ref().map(interval),
-            samples_ns,
-        }
-    }
-
-    /// Welch's t-test, which does not assume equal spreads. It needs two samples on each side.
-    pub fn difference_to(&self, after: &Self) -> Option<Difference> {
-        let both = [
-            Summary::of(&self.samples_ns)?,
-            Summary::of(&after.samples_ns)?,
-        ];
-        let sum = |term: fn(&Summary) -> f64| both.iter().map(term).sum::<f64>();
-        let change = both[1].mean - both[0].mean;
-        let variance = sum(Summary::variance_of_mean);
-        if variance == 0.0 {
-            return Some(Difference {
-                deviations: None,
-                is_significant: change != 0.0,
-            });
-        }
-        let freedom =
-            variance.powi(2) / sum(|side| side.variance_of_mean().powi(2) / (side.count - 1.0));
-        let pooled = sum(|side| side.variance * (side.count - 1.0)) / sum(|side| side.count - 1.0);
-        Some(Difference {
-            deviations: Some(change / pooled.sqrt()),
-            is_significant: change.abs() > critical_t(freedom) * variance.sqrt(),
+impl Difference {
+    /// A t-test of the rounds that both have, of which there must be two. It is paired, since what
+    /// slows one case of a round tends to slow them all.
+    pub fn between(before: &[f64], after: &[f64]) -> Option<Self> {
+        let changes: Vec<_> = before.iter().zip(after).map(|(a, b)| b - a).collect();
+        let (margin, change) = (margin(&changes)?, changes[..].mean());
+        let pooled = f64::midpoint(before.variance(), after.variance()).sqrt();
+        Some(Self {
+            deviations: (pooled > 0.0).then(|| change / pooled),
+            is_significant: change.abs() > margin,
         })
     }
 }
 
-struct Summary {
-    count: f64,
-    mean: f64,
-    variance: f64,
-}
-
-impl Summary {
-    fn of(samples: &[f64]) -> Option<Self> {
-        (samples.len() > 1).then(|| Self {
-            count: samples.len() as f64,
-            mean: samples.mean(),
-            variance: samples.variance(),
-        })
-    }
-
-    fn variance_of_mean(&self) -> f64 {
-        self.variance / self.count
-    }
-}
-
-fn critical_t(freedom: f64) -> f64 {
-    let two_sided = (1.0 + CONFIDENCE) / 2.0;
-    StudentsT::new(0.0, 1.0, freedom).map_or(f64::INFINITY, |t| t.inverse_cdf(two_sided))
+/// Half the width of the mean's confidence interval.
+fn margin(samples: &[f64]) -> Option<f64> {
+    let count = samples.len() as f64;
+    let t = StudentsT::new(0.0, 1.0, count - 1.0).ok()?;
+    Some(t.inverse_cdf((1.0 + CONFIDENCE) / 2.0) * samples.std_dev() / count.sqrt())
 }
 
 #[cfg(test)]
@@ -94,31 +66,37 @@ mod tests {
 
     #[test]
     fn the_interval_agrees_with_the_tables() {
+        let mut rounds = Rounds::default();
+        rounds.add(8.0, 0.0);
+        assert_eq!((rounds.stdev_ns, rounds.ci99_ns), (None, None));
+        for ns in [9.0, 10.0, 11.0, 12.0] {
+            rounds.add(ns, 0.0);
+        }
+        assert!((rounds.stdev_ns.unwrap() - 2.5f64.sqrt()).abs() < 1e-9);
         // The t table gives 4.604 for 4 degrees of freedom.
-        let timing = Timing::of(vec![8.0, 9.0, 10.0, 11.0, 12.0]);
-        assert!((timing.stdev_ns.unwrap() - 2.5f64.sqrt()).abs() < 1e-9);
-        let [low, high] = timing.ci99_ns.unwrap();
         let margin = 4.604 * 0.5f64.sqrt();
+        let [low, high] = rounds.ci99_ns.unwrap();
         assert!((low + margin - 10.0).abs() < 0.001 && (high - margin - 10.0).abs() < 0.001);
-        assert_eq!(Timing::of(vec![1.0]).ci99_ns, None);
     }
 
     #[test]
-    fn noise_is_rarely_significant_and_a_real_change_nearly_always() {
+    fn noise_is_rarely_significant_and_a_change_shows_through_drift() {
         let mut random = fastrand::Rng::with_seed(5);
         let mut alarms = |shift: f64| {
-            let mut timing = |mean: f64| {
+            let mut series = |mean: f64| -> Vec<f64> {
                 // Twelve uniform numbers have a variance of one.
-                let sample = |_| mean + (0..12).map(|_| random.f64()).sum::<f64>();
-                Timing::of((0..10).map(sample).collect())
+                let mut noise = || (0..12).map(|_| random.f64()).sum::<f64>();
+                (0..10)
+                    .map(|round| mean + f64::from(5 * round) + noise())
+                    .collect()
             };
-            let trials = (0..1000).map(|_| timing(100.0).difference_to(&timing(100.0 + shift)));
+            let trials = (0..1000).map(|_| Difference::between(&series(0.0), &series(shift)));
             trials
                 .flatten()
                 .filter(|found| found.is_significant)
                 .count()
         };
         assert!((2..=20).contains(&alarms(0.0)));
-        assert!(alarms(2.5) > 970);
+        assert!(alarms(2.8) > 970);
     }
 }

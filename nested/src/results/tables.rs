@@ -50,8 +50,9 @@ pub fn render(files: &[Results]) -> String {
                 "\n{}\n{}\n{}{}",
                 printable(&group.title),
                 summary(group, section.environment.clock).into_text(CellAlignment::Right),
-                spread(group).map_or(String::new(), |grid| grid.into_text(CellAlignment::Right)
-                    + "\n"),
+                spread(group, section.environment.clock)
+                    .map_or(String::new(), |grid| grid.into_text(CellAlignment::Right)
+                        + "\n"),
                 breakdown(group).into_text(CellAlignment::Left)
             );
         }
@@ -75,9 +76,10 @@ pub fn summary(group: &Group, clock: Clock) -> Grid {
         .max()
         .unwrap_or(0);
     let by_depth = gather(&group.rows, |row| row.run.depth);
-    let mut header = ["depth", "variant", clock.unit()]
-        .map(String::from)
-        .to_vec();
+    let has_machines = gather(&group.rows, |row| &row.run.machine).len() > 1;
+    let mut header = ["depth", "variant"].map(String::from).to_vec();
+    header.extend(has_machines.then(|| "machine".into()));
+    header.push(clock.unit().into());
     let throughput = |run: &Run| Some(f64::from(run.bytes_per_op?) * 1e3 / run.ns_per_op);
     let has_throughput = group.rows.iter().any(|row| throughput(row.run).is_some());
     header.extend(has_throughput.then(|| "MB/s".into()));
@@ -94,11 +96,9 @@ pub fn summary(group: &Group, clock: Clock) -> Grid {
     };
     for rows in by_depth {
         for (index, Row { label, run }) in rows.iter().enumerate() {
-            let mut cells = vec![
-                run.depth.to_string(),
-                label.clone(),
-                figure(run.ns_per_op / 1e3),
-            ];
+            let mut cells = vec![run.depth.to_string(), label.clone()];
+            cells.extend(has_machines.then(|| run.machine.clone().unwrap_or_default()));
+            cells.push(figure(run.ns_per_op / 1e3));
             cells.extend(has_throughput.then(|| throughput(run).map_or("?".into(), figure)));
             cells.extend(run.levels.iter().map(traps));
             cells.resize(leading_columns + hypervisors, String::new());
@@ -108,11 +108,15 @@ pub fn summary(group: &Group, clock: Clock) -> Grid {
                 let [time, traps] = changes(rows[0].run, run);
                 // Partial counts miss the very traps that variants remove.
                 let traps = traps.filter(|_| run.l0().complete);
-                cells.push(match is_noise(rows[0].run, run) {
-                    true => "not significant".into(),
-                    false => percent(time),
-                });
-                cells.push(percent(traps));
+                let noise = noise(rows[0].run, run);
+                cells.extend(
+                    [time, traps]
+                        .into_iter()
+                        .zip(noise)
+                        .map(|(change, is_noise)| {
+                            percent(change) + if is_noise { "~" } else { "" }
+                        }),
+                );
             }
             grid.rows.push(cells);
         }
@@ -121,13 +125,13 @@ pub fn summary(group: &Group, clock: Clock) -> Grid {
 }
 
 /// What the repetitions say about each time, if there were any.
-pub fn spread(group: &Group) -> Option<Grid> {
+pub fn spread(group: &Group, clock: Clock) -> Option<Grid> {
     let mut grid = Grid {
         header: [
             "depth",
             "variant",
-            "repeats",
-            "mean µs",
+            "rounds",
+            clock.unit(),
             "σ",
             "99% interval",
             "change",
@@ -138,16 +142,16 @@ pub fn spread(group: &Group) -> Option<Grid> {
     };
     for rows in gather(&group.rows, |row| row.run.depth) {
         for (index, Row { label, run }) in rows.iter().enumerate() {
-            let Some(timing) = &run.timing else { continue };
+            let Some(rounds) = &run.rounds else { continue };
             let micro = |ns: f64| figure(ns / 1e3);
             let interval = |[low, high]: [f64; 2]| format!("{} to {}", micro(low), micro(high));
             grid.rows.push(vec![
                 run.depth.to_string(),
                 label.clone(),
-                timing.samples_ns.len().to_string(),
+                rounds.count().to_string(),
                 micro(run.ns_per_op),
-                timing.stdev_ns.map_or("?".into(), micro),
-                timing.ci99_ns.map_or("?".into(), interval),
+                rounds.stdev_ns.map_or("?".into(), micro),
+                rounds.ci99_ns.map_or("?".into(), interval),
                 if index > 0 {
                     verdict(rows[0].run, run)
                 } else {
@@ -160,8 +164,8 @@ pub fn spread(group: &Group) -> Option<Grid> {
 }
 
 fn verdict(before: &Run, after: &Run) -> String {
-    let Some(difference) = before.difference_to(after) else {
-        return "too few repeats to tell".into();
+    let Some([difference, _]) = before.differences_to(after) else {
+        return "too few rounds to tell".into();
     };
     let change = percent(growth(before.ns_per_op, after.ns_per_op));
     let deviations = difference.deviations.map(|count| format!(", {count:+.1}σ"));
@@ -173,10 +177,10 @@ fn verdict(before: &Run, after: &Run) -> String {
     format!("{change}{}: {word}", deviations.unwrap_or_default())
 }
 
-/// Whether repetitions show that chance could explain the change in time.
-pub fn is_noise(before: &Run, after: &Run) -> bool {
-    let difference = before.difference_to(after);
-    difference.is_some_and(|difference| !difference.is_significant)
+/// Whether repetitions show that chance could explain the change in time, and that in L0's traps.
+pub fn noise(before: &Run, after: &Run) -> [bool; 2] {
+    let differences = before.differences_to(after);
+    differences.map_or([false; 2], |both| both.map(|one| !one.is_significant))
 }
 
 /// The growth in time and in L0's traps. A partial count is not compared with a complete one.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
 
+use super::tables::noise;
 use super::{Clock, Environment, LevelCost, Results, Run};
 
 /// The runs of one host on one clock.
@@ -103,8 +104,17 @@ impl<'a> Section<'a> {
             "* Partial: that level's kernel does not count the traps that it handles inside the \
              world switch.",
             "! That level could not be switched, and behaved the same in every variant.",
+            "~ Not significant: the rounds differ among themselves by as much.",
         ];
-        let used: String = self.runs().flat_map(|run| &run.levels).map(marks).collect();
+        let mut used: String = self.runs().flat_map(|run| &run.levels).map(marks).collect();
+        let mut comparisons =
+            (self.groups.iter()).flat_map(|group| gather(&group.rows, |row| row.run.depth));
+        let has_noise = |rows: Vec<&Row>| {
+            rows[1..]
+                .iter()
+                .any(|row| noise(rows[0].run, row.run).contains(&true))
+        };
+        used.extend(comparisons.any(has_noise).then_some('~'));
         notes
             .into_iter()
             .filter(|note| used.contains(&note[..1]))
@@ -121,6 +131,9 @@ pub fn marks(level: &LevelCost) -> String {
 impl<'a> Group<'a> {
     fn of(mut runs: Vec<&'a Run>) -> Self {
         runs.sort_by_key(|run| run.depth);
+        let binaries = gather(&runs, |run| (&run.vmm, &run.vmm_binary)).len();
+        let has_twins = binaries > gather(&runs, |run| &run.vmm).len();
+        let settings = |run| settings(run, has_twins);
         let first = settings(runs[0]);
         let varies: Vec<_> = (0..first.len())
             .map(|index| runs.iter().any(|run| settings(run)[index] != first[index]))
@@ -151,9 +164,11 @@ fn title(run: &Run) -> String {
     format!("{workload}, per operation ({options})")
 }
 
-fn settings(run: &Run) -> [String; 6] {
+/// With `name_binary`, two builds of one VMM differ.
+fn settings(run: &Run, name_binary: bool) -> [String; 6] {
+    let binary = run.vmm_binary.as_ref().filter(|_| name_binary);
     [
-        run.vmm.clone(),
+        binary.map_or(run.vmm.clone(), |path| format!("{}={path}", run.vmm)),
         (run.patch.as_ref()).map_or("unpatched".into(), |names| format!("with {names}")),
         format!("Linux {}", run.kernel),
         format!("virtio-{}", run.transport),

@@ -46,7 +46,14 @@ impl Machine {
             workload::block::create_scratch_disk(&directory.join(SCRATCH_DISK))?;
         }
         if fixtures.blank_disk {
-            File::create(directory.join(BLANK_DISK))?.set_len(BLANK_DISK_BYTES)?;
+            // Or the first measurement would pay for allocating it.
+            let disk = File::create(directory.join(BLANK_DISK))?;
+            rustix::fs::fallocate(
+                disk,
+                rustix::fs::FallocateFlags::empty(),
+                0,
+                BLANK_DISK_BYTES,
+            )?;
         }
         Ok(Self {
             guest: guest.clone(),

@@ -2,18 +2,20 @@
 
 mod cells;
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
+use std::fs::File;
 use std::num::NonZero;
-use std::path::PathBuf;
-use std::thread;
+use std::path::{Path, PathBuf};
+use std::{io, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use nestvm_protocol::{FpUse, Request};
 use sha2::{Digest, Sha256};
 
 use super::run::CopyIn;
 use crate::host::{Host, Reach};
-use crate::matrix::{self, Assignment, Boot, Cell, Journal, Shard};
+use crate::matrix::{self, Assignment, Boot, Cell, Journal, Runner, Shard};
 use crate::output::{self, OutputFile};
 use crate::results::{Clock, Environment, tables};
 use crate::stack::{Launcher, Needs, StackArgs};
@@ -23,7 +25,6 @@ use crate::{progress, stop};
 use cells::Selection;
 
 const MAX_OPS: u64 = 1_000_000_000;
-const USUAL_REPETITIONS: u16 = 10;
 /// In real time, an emulated L3 cannot keep up with its own timer ticks.
 const DEEPEST_IN_REAL_TIME: usize = 2;
 
@@ -61,7 +62,7 @@ pub struct Args {
     /// Run the emulator on the wall clock, to depth 2
     #[arg(long)]
     real_time: bool,
-    /// How often to measure everything, on a wall clock [default: 10]
+    /// Rounds of measurement [default: 10 on a wall clock; in virtual time 1, or 5 where it varies]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1000))]
     repeat: Option<u16>,
     /// Measure only part I of N, counting from 1
@@ -105,7 +106,7 @@ pub fn execute(args: &Args) -> Result<()> {
         None => cells,
     };
     let assignments = assign(args, &launcher, &hosts, clock, &cells)?;
-    let inputs = inputs(&assignments, &copies);
+    let inputs = inputs(&assignments, &copies)?;
     let journal = Journal::new(Environment::of(&hosts, clock), &inputs, out);
     if let Some(path) = args.out.as_ref().filter(|_| args.resume) {
         let (kept, all) = (journal.resume(path, &cells)?, cells.len());
@@ -113,11 +114,14 @@ pub fn execute(args: &Args) -> Result<()> {
     }
 
     stop::catch_signals()?;
-    let repetitions = match clock {
-        Clock::Wall => args.repeat.unwrap_or(USUAL_REPETITIONS),
-        Clock::Virtual => 1,
+    let runner = Runner {
+        first: &copies,
+        clock,
+        repeat: args.repeat.map(usize::from),
+        journal: &journal,
+        failures: Default::default(),
     };
-    let mut failures = matrix::run_all(&assignments, &copies, repetitions.into(), &journal);
+    let mut failures = runner.run(&assignments);
     // Of several failures, the last decides the exit status and the caller prints it.
     let last_failure = failures.pop();
     for failure in failures {
@@ -147,10 +151,6 @@ fn clock(args: &Args, launcher: &Launcher, hosts: &[Reach]) -> Result<Clock> {
         return Ok(Clock::Wall);
     }
     if !args.real_time {
-        ensure!(
-            args.repeat.is_none_or(|count| count == 1),
-            "virtual time repeats exactly; drop --repeat, or add --real-time"
-        );
         return Ok(Clock::Virtual);
     }
     let depths = launcher.stacks().iter().map(|levels| levels.len() - 1);
@@ -201,19 +201,28 @@ fn assign(
     hosts.iter().enumerate().map(assignment).collect()
 }
 
-/// Identifies the images and the copies. The cache names an image by its contents.
-fn inputs(assignments: &[Assignment], copies: &[Request]) -> String {
+/// Identifies the hosts' kernels, the images, the user's programs and the copies.
+fn inputs(assignments: &[Assignment], copies: &[Request]) -> Result<String> {
     let mut digest = Sha256::new();
+    let mut files = BTreeSet::new();
     for (_, launch) in assignments.iter().flat_map(|host| &host.boots) {
-        let kernels = launch.plan.guests.iter().map(|guest| &guest.kernel);
-        for image in kernels.chain([&launch.plan.initramfs]) {
-            digest.update(image.as_os_str().as_encoded_bytes());
+        match &launch.emulated_kernel {
+            Some(kernel) => drop(files.insert(kernel.clone())),
+            None => digest.update(launch.reach.kernel_build()),
         }
+        let carried = launch.plan.clone().relocate(Path::new(""));
+        files.extend(carried.into_iter().map(|(source, _)| source));
+    }
+    // The cache names its directories by their contents.
+    for path in files.iter().filter(|path| path.is_file()) {
+        File::open(path)
+            .and_then(|mut file| io::copy(&mut file, &mut digest))
+            .with_context(|| format!("cannot read {}", path.display()))?;
     }
     for copy in copies {
         if let Request::Chunk(chunk) = copy {
             digest.update(&chunk.0);
         }
     }
-    format!("{:x}", digest.finalize())
+    Ok(format!("{:x}", digest.finalize()))
 }
