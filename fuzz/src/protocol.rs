@@ -37,7 +37,7 @@ pub fn frames(choices: &mut Choices) -> bool {
             sve_bits: choices.any(),
             marks: vec![vec![Default::default(); 2]; 2],
             output: choices.bytes(40).into(),
-            vmm: Default::default(),
+            ..Default::default()
         }),
     ];
     let mut bytes = encode(&events);

@@ -49,7 +49,10 @@ impl fmt::Display for Case {
     }
 }
 
-pub struct Meter(Stack);
+pub struct Meter {
+    stack: Stack,
+    vmm_memory_kib: Vec<u64>,
+}
 
 impl Meter {
     /// Boots the stack, which carries out `first` and goes straight on to `cases`.
@@ -58,14 +61,22 @@ impl Meter {
         let stack = Stack::boot(launch, &[first, &[jobs]].concat())?;
         let wanted = cases.iter().flat_map(|case| case.variant.all_switches());
         stack.warn_of_missing_switches(&wanted.cloned().collect());
-        Ok(Self(stack))
+        Ok(Self {
+            stack,
+            vmm_memory_kib: Vec::new(),
+        })
     }
 
     /// Measures one more case. Every earlier one must have been collected.
     pub fn measure(&mut self, launch: &Launch, case: &Case) -> Result<Run> {
         let request = Request::Measure(vec![case.job(launch)]);
-        self.0.requests().send(&request)?;
+        self.stack.requests().send(&request)?;
         self.result_of(launch, case)
+    }
+
+    /// Each VMM's size after the latest case, if the stack watches that.
+    pub fn vmm_memory_kib(&self) -> &[u64] {
+        &self.vmm_memory_kib
     }
 
     /// Waits for the oldest case that is under way.
@@ -83,7 +94,7 @@ impl Meter {
 
     fn next_window(&mut self, launch: &Launch, case: &Case, ops: u64) -> Result<Run> {
         let depth = launch.plan.guests.len();
-        match self.0.next()? {
+        match self.stack.next()? {
             Event::Measured(measurement)
                 if measurement.marks.len() == depth
                     && measurement.marks.iter().all(|marks| marks.len() == MARKS) =>
@@ -92,14 +103,15 @@ impl Meter {
                 for line in output.lines().filter(|_| !launch.progress.quiet) {
                     progress::say(format_args!("| {}", printable(line)));
                 }
+                self.vmm_memory_kib.clone_from(&measurement.vmm_memory_kib);
                 Ok(self.run(launch, case, &measurement, ops))
             }
-            _ => Err(self.0.out_of_turn()),
+            _ => Err(self.stack.out_of_turn()),
         }
     }
 
     fn run(&self, launch: &Launch, case: &Case, measurement: &Measurement, ops: u64) -> Run {
-        let (stack, depth) = (&self.0, launch.plan.guests.len());
+        let (stack, depth) = (&self.stack, launch.plan.guests.len());
         let levels = window::per_operation(&measurement.marks, ops)
             .into_iter()
             .enumerate()

@@ -24,6 +24,7 @@ pub fn default_ops(workload: Workload, host: Host, depth: usize) -> u64 {
         Pagefault => (32_768, 1, 2),
         Boot => (4, 2, 1),
         Command => (1, 1, 1),
+        Mixed => (2_000, 2, 20),
     };
     let ops: u64 = match host {
         Host::Emulator => at_depth_1,
@@ -36,7 +37,7 @@ pub fn default_ops(workload: Workload, host: Host, depth: usize) -> u64 {
 pub fn warm_up_ops(workload: Workload, ops: u64) -> u64 {
     match workload {
         // A stack's first boot is the warm-up, and a command may not be repeatable.
-        Workload::Boot | Workload::Command => 0,
+        Workload::Boot | Workload::Command | Workload::Mixed => 0,
         // One pass over its packages.
         Workload::Install => 5,
         _ => (ops / 10).clamp(10, 1000),
@@ -108,6 +109,7 @@ pub struct Equipment {
     pub vsock_server: bool,
     pub packages: bool,
     pub boots: bool,
+    pub watch_memory: bool,
 }
 
 impl Equipment {
@@ -120,6 +122,10 @@ impl Equipment {
             // The blank disk is known as the second.
             Install | Command => (self.scratch_disk, self.blank_disk) = (true, true),
             Boot => (self.scratch_disk, self.boots) = (true, true),
+            Mixed => {
+                self = self.with(Install).with(NetStream).with(VsockStream);
+                self.watch_memory = true;
+            }
             Mmio | Syscall | Ctxsw | Messaging | Ipi | Timer | Pagefault => {}
         }
         self.packages |= workload == Install;

@@ -144,3 +144,16 @@ fn a_users_command_is_divided_by_its_operations_and_can_fail() {
         &["exit status: 3", "500+0 records"],
     );
 }
+
+#[test]
+fn a_short_soak_finds_the_data_intact_and_sizes_the_vmm() {
+    let report = emulated("check soak --depth 1 --minutes 0").text();
+    assert_mentions(&report, &["3 rounds of mixed I/O at L1"]);
+    let size = report
+        .split("L0's VMM had ")
+        .nth(1)
+        .unwrap()
+        .split(' ')
+        .next();
+    assert_ne!(size.unwrap().parse::<u64>().unwrap(), 0);
+}

@@ -48,6 +48,7 @@ pub fn serve(guest: &Guest, guest_plan: &Plan, uplink: Uplink, directory: &Path)
         let relay = UpwardRelay {
             level,
             is_last,
+            watches_memory: fixtures.watch_memory,
             vm: &vm,
             board,
             down,
@@ -118,6 +119,7 @@ fn relay_down(mut requests: Receiver<Request>, down: &Sender<Request>) {
 struct UpwardRelay<'a> {
     level: usize,
     is_last: bool,
+    watches_memory: bool,
     vm: &'a Vm,
     board: Switchboard,
     down: Sender<Request>,
@@ -141,6 +143,11 @@ impl UpwardRelay<'_> {
                 }
                 Event::Measured(measurement) => {
                     measurement.marks.insert(0, mem::take(&mut marks));
+                    if self.watches_memory {
+                        measurement
+                            .vmm_memory_kib
+                            .insert(0, self.vm.own_memory_kib()?);
+                    }
                     if self.is_last {
                         // Asking another VMM for its version starts it, so ask once.
                         let known = record

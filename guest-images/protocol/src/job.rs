@@ -80,6 +80,8 @@ pub enum Workload {
     Boot,
     /// The program after `--`
     Command,
+    /// Several I/O workloads at once, for `check soak`
+    Mixed,
 }
 
 /// What workloads need from the last hypervisor, besides the scratch disk.
@@ -93,6 +95,8 @@ pub struct Fixtures {
     pub installer: Option<Installer>,
     /// The last hypervisor does the work, which is to boot its guest.
     pub boots: bool,
+    /// Every hypervisor reports the size of its VMM.
+    pub watch_memory: bool,
 }
 
 /// As paths on this level.
@@ -130,6 +134,8 @@ pub struct Measurement {
     pub marks: Vec<Vec<TrapCounters>>,
     /// Filled in by the last hypervisor.
     pub vmm: VmmRecord,
+    /// If watched, what each VMM has allocated beyond guest RAM, L0 first.
+    pub vmm_memory_kib: Vec<u64>,
     /// The end of what a command printed.
     #[serde(with = "serde_bytes")]
     pub output: Vec<u8>,

@@ -63,6 +63,7 @@ pub fn fixtures(cache: &Cache, equipment: Equipment, host: Host) -> Result<Fixtu
         vsock_server: equipment.vsock_server,
         installer: equipment.packages.then(installer).transpose()?,
         boots: equipment.boots,
+        watch_memory: equipment.watch_memory,
     })
 }
 

@@ -70,6 +70,10 @@ impl Machine {
         &self.listener
     }
 
+    pub fn ram_kib(&self) -> u64 {
+        u64::from(self.guest.memory_mib) << 10
+    }
+
     pub fn sve_bits(&self) -> Option<u16> {
         self.config.nested.sve_vl?.try_into().ok()
     }

@@ -77,6 +77,20 @@ impl Vm {
         self.machine.counters(self.pid())
     }
 
+    /// The VMM's anonymous memory, without the mapping that is the guest's RAM.
+    pub fn own_memory_kib(&self) -> Result<u64> {
+        let mappings = std::fs::read_to_string(format!("/proc/{}/smaps", self.pid()))?;
+        let column = |field| {
+            let values = mappings
+                .lines()
+                .filter_map(move |line| line.strip_prefix(field));
+            values.flat_map(|value: &str| value.trim_end_matches("kB").trim().parse::<u64>())
+        };
+        let sized = column("Size:").zip(column("Anonymous:"));
+        let own = sized.filter(|(size, _)| *size < self.machine.ram_kib());
+        Ok(own.map(|(_, anonymous)| anonymous).sum())
+    }
+
     /// Ends the guest at once. Its machine can be started again.
     pub fn end(mut self) -> Result<Machine> {
         self.machine.end(&mut self.vmm)?;

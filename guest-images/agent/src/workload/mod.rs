@@ -6,6 +6,7 @@ mod command;
 mod install;
 mod kernel;
 mod messaging;
+mod mixed;
 pub mod mmio;
 mod pattern;
 pub mod ping_pong;
@@ -70,6 +71,10 @@ pub fn open(job: &Job, fixtures: &Fixtures) -> Result<Box<dyn Work>> {
         Workload::Timer => Box::new(kernel::Sleep::new()?),
         Workload::Pagefault => Box::new(kernel::FirstTouch::map(job.warm_up_ops + job.ops)?),
         Workload::Command => Box::new(command::UsersCommand::new(job)?),
+        Workload::Mixed => Box::new(mixed::Mixed {
+            job: job.clone(),
+            fixtures: fixtures.clone(),
+        }),
         Workload::Boot => bail!("a guest cannot time its own boot"),
     })
 }

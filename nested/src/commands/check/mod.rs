@@ -4,6 +4,7 @@ mod faults;
 mod outcome;
 mod scenario;
 mod selftests;
+mod soak;
 mod text;
 mod watch;
 
@@ -28,6 +29,8 @@ pub enum Command {
     Faults(faults::Args),
     /// Run the kernel's own selftests with and without the series. Exits 1 if the series does worse
     Selftests(selftests::Args),
+    /// Keep disks, network and vsock busy, and verify all data. Exits 1 if a VMM's memory grows
+    Soak(Box<soak::Args>),
 }
 
 #[derive(clap::Args)]
@@ -51,6 +54,7 @@ pub fn execute(command: Command) -> Result<u8> {
         Command::Fp(args) => check_fp(&args)?,
         Command::Faults(args) => faults::execute(&args)?,
         Command::Selftests(args) => selftests::execute(&args)?,
+        Command::Soak(args) => soak::execute(&args)?,
     };
     Ok(if passed { 0 } else { CHECK_FAILED })
 }

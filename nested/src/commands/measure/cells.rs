@@ -46,7 +46,7 @@ impl ValueEnum for Selection {
 
 fn built_in() -> impl Iterator<Item = Workload> {
     let all = Workload::value_variants().iter().copied();
-    all.filter(|workload| *workload != Workload::Command)
+    all.filter(|workload| !matches!(workload, Workload::Command | Workload::Mixed))
 }
 
 fn workloads(args: &Args) -> Vec<Workload> {

@@ -1,0 +1,108 @@
+//! `nestvm check soak`
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use nestvm_protocol::{FpUse, Workload};
+
+use crate::meter::{Case, Meter};
+use crate::stack::{Launcher, Needs, StackArgs};
+use crate::variant::Variant;
+use crate::workload::{self, Equipment};
+use crate::{output, stop};
+
+/// The rounds in which a VMM may reach its working size.
+const SETTLING_ROUNDS: usize = 2;
+/// One vsock stream's buffer, which the allocator may keep.
+const ALLOWED_GROWTH_KIB: u64 = 256;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How long to go on, in real time. There are always at least three rounds
+    #[arg(long, value_name = "N", default_value_t = 15)]
+    minutes: u16,
+    /// The optimisations of every hypervisor
+    #[arg(long, value_name = "V", default_value_t)]
+    variant: Variant,
+    #[command(flatten)]
+    stack: StackArgs,
+}
+
+pub fn execute(args: &Args) -> Result<bool> {
+    let mut launcher = Launcher::new(&args.stack, &[2])?;
+    let mut levels = launcher.only_stack()?.to_vec();
+    let depth = levels.len() - 1;
+    ensure!(depth > 0, "depth 0 has no VMM to soak; start at depth 1");
+    let vcpus_are_open = (launcher.described(depth).iter()).all(|level| level.vcpus.is_none());
+    for level in &mut levels {
+        level.boot_args += " panic_on_warn=1";
+        level.vcpus = if vcpus_are_open { 2 } else { level.vcpus };
+    }
+    launcher.reshape(vec![levels]);
+    let launch = launcher.prepare_one(&Needs {
+        equipment: Equipment::default().with(Workload::Mixed),
+        variant: Some(args.variant.clone()),
+        repeatable: true,
+        ..Default::default()
+    })?;
+    let case = Case {
+        workload: Workload::Mixed,
+        variant: args.variant.clone(),
+        fp: FpUse::Fpsimd,
+        blocks: workload::blocks(Workload::Mixed, None, None)?,
+        command: Vec::new(),
+        ops: workload::default_ops(Workload::Mixed, launch.reach.host, depth),
+    };
+
+    stop::catch_signals()?;
+    let mut meter = Meter::boot(&launch, &[], &[])?;
+    let (start, length) = (Instant::now(), Duration::from_mins(args.minutes.into()));
+    let mut sizes = Vec::new();
+    while sizes.len() <= SETTLING_ROUNDS || start.elapsed() < length {
+        meter.measure(&launch, &case)?;
+        sizes.push(meter.vmm_memory_kib().to_vec());
+        let seconds = start.elapsed().as_secs();
+        (launch.progress).say(format_args!(
+            "round {} is intact after {seconds} s",
+            sizes.len()
+        ));
+    }
+    let (text, passed) = judge(&sizes);
+    output::print(format!(
+        "{} rounds of mixed I/O at L{depth} on the {} host, in {} s: no corruption, and no kernel warning.\n{text}",
+        sizes.len(),
+        launch.reach.host,
+        start.elapsed().as_secs()
+    ))?;
+    Ok(passed)
+}
+
+/// `sizes` has each VMM's memory after each round.
+fn judge(sizes: &[Vec<u64>]) -> (String, bool) {
+    let (settled, last) = (&sizes[SETTLING_ROUNDS - 1], &sizes[sizes.len() - 1]);
+    let (mut text, mut passed) = (String::new(), true);
+    for (level, (settled, last)) in settled.iter().zip(last).enumerate() {
+        let grew = *last > settled + ALLOWED_GROWTH_KIB;
+        passed &= !grew;
+        text += &format!(
+            "L{level}'s VMM had {settled} KiB beyond guest RAM after round {SETTLING_ROUNDS}, and {last} KiB at the end{}.\n",
+            if grew { ": IT GREW" } else { "" }
+        );
+    }
+    (text, passed)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_growth_after_settling_fails() {
+        assert!(judge(&[vec![100, 100], vec![900, 900], vec![900, 1100]]).1);
+        let (text, passed) = judge(&[vec![900, 900], vec![900, 900], vec![900, 1200]]);
+        assert!(
+            !passed && text.ends_with("1200 KiB at the end: IT GREW.\n"),
+            "{text}"
+        );
+    }
+}
