@@ -203,6 +203,7 @@ pub mod tests {
     use super::*;
 
     const SAMPLE: &str = include_str!("../../../tests/samples/result-format-1.json");
+    const WITH_ROUNDS: &str = include_str!("../../../tests/samples/result-format-1-rounds.json");
 
     pub fn sample() -> Results {
         serde_json::from_str(SAMPLE).unwrap()
@@ -210,7 +211,10 @@ pub mod tests {
 
     #[test]
     fn format_1_is_read_whole() {
-        let stored: serde_json::Value = serde_json::from_str(SAMPLE).unwrap();
-        assert_eq!(serde_json::to_value(sample()).unwrap(), stored);
+        for text in [SAMPLE, WITH_ROUNDS] {
+            let stored: serde_json::Value = serde_json::from_str(text).unwrap();
+            let read: Results = serde_json::from_str(text).unwrap();
+            assert_eq!(serde_json::to_value(read).unwrap(), stored);
+        }
     }
 }
