@@ -180,7 +180,10 @@ fn settings(run: &Run, name_binary: bool) -> [String; 6] {
 
 /// At least three significant digits.
 pub fn figure(value: f64) -> String {
-    let decimals = [100.0, 10.0].iter().filter(|limit| value < **limit).count();
+    let decimals = [100.0, 10.0]
+        .iter()
+        .filter(|limit| value.abs() < **limit)
+        .count();
     format!("{value:.decimals$}")
 }
 

@@ -7,8 +7,10 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result};
 use io_uring::{IoUring, opcode, types::Fd};
-use memmap2::{MmapMut, MmapOptions};
+use memmap2::{Advice, MmapMut};
 use nestvm_protocol::Blocks;
+
+const HUGE_PAGE: usize = 2 << 20;
 
 #[derive(Clone, Copy)]
 pub enum Direction {
@@ -28,13 +30,18 @@ impl Queue {
     pub fn new(disk: File, blocks: Blocks) -> Result<Self> {
         let ring = (blocks.queue_depth > 1).then(|| IoUring::new(blocks.queue_depth));
         let bytes = blocks.bytes as usize * blocks.queue_depth as usize;
+        // With small pages, the number of segments in a request would be the allocator's choice.
+        let mut buffers = MmapMut::map_anon(bytes.next_multiple_of(HUGE_PAGE))?;
+        // A kernel without huge pages refuses the advice.
+        let _ = buffers.advise(Advice::HugePage);
+        buffers.fill(1);
         Ok(Self {
             ring: ring
                 .transpose()
                 .context("a queue depth above 1 needs a kernel with CONFIG_IO_URING=y")?,
             disk,
             blocks,
-            buffers: MmapOptions::new().len(bytes).populate().map_anon()?,
+            buffers,
         })
     }
 
@@ -52,15 +59,16 @@ impl Queue {
     }
 
     pub fn raw_parts(&mut self) -> (&File, &mut [u8]) {
-        (&self.disk, &mut self.buffers)
+        (&self.disk, &mut self.buffers[..self.blocks.bytes as usize])
     }
 
     /// Uses one slot for each of `offsets`, from the first.
     pub fn transfer(&mut self, direction: Direction, offsets: &[u64]) -> io::Result<()> {
         let Some(ring) = &mut self.ring else {
+            let (disk, buffer) = self.raw_parts();
             return match direction {
-                Direction::Read => self.disk.read_exact_at(&mut self.buffers, offsets[0]),
-                Direction::Write => self.disk.write_all_at(&self.buffers, offsets[0]),
+                Direction::Read => disk.read_exact_at(buffer, offsets[0]),
+                Direction::Write => disk.write_all_at(buffer, offsets[0]),
             };
         };
         let (disk, bytes) = (Fd(self.disk.as_raw_fd()), self.blocks.bytes);
