@@ -4,7 +4,8 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::boot::{self, kernel};
+use crate::boot::kernel;
+pub use crate::boot::too_old_for_vhe_only;
 use crate::resources::open_sized;
 
 /// Ten times a distribution's kernel. Only what the kernel fills is ever touched.
@@ -14,6 +15,8 @@ const MAX_LEN: usize = 1 << 30;
 pub struct KernelFile {
     /// As a raw `Image`, padded to its size in memory.
     pub image: Vec<u8>,
+    /// The file was not a raw `Image` already.
+    pub was_packed: bool,
 }
 
 impl KernelFile {
@@ -24,12 +27,16 @@ impl KernelFile {
         space.truncate(place.end);
         space.drain(..place.start);
         space.shrink_to_fit();
-        Ok(Self { image: space })
+        let was_packed = !kernel::is_raw(open_sized(path)?.0)?;
+        Ok(Self {
+            image: space,
+            was_packed,
+        })
     }
 
-    /// A warning, if it is too old for an EL2 that always has VHE.
-    pub fn el2_hint(&self) -> Option<String> {
-        boot::too_old_for_vhe_only(&self.image)
+    /// Empty if the kernel has no banner.
+    pub fn release(&self) -> String {
+        kernel::release(&self.image).unwrap_or_default()
     }
 }
 
@@ -46,7 +53,9 @@ mod tests {
         );
         for package in samples::PACKAGINGS {
             std::fs::write(&file, package(&image)).unwrap();
-            assert!(KernelFile::read(file.path()).unwrap().image == image);
+            let kernel = KernelFile::read(file.path()).unwrap();
+            assert!(kernel.image == image);
+            assert_eq!(kernel.was_packed, package(&image) != image);
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The duties of process 1.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs;
 use std::os::unix::process::CommandExt;
@@ -7,6 +8,8 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use nestvm_protocol::MODULES;
+use nix::kmod::init_module;
 use nix::mount::{MsFlags, mount};
 use nix::sys::reboot::{RebootMode, reboot};
 use nix::sys::signal::{SigSet, Signal, kill};
@@ -44,6 +47,7 @@ pub fn run(args: &[OsString]) -> Result<()> {
     for (target, link) in STREAM_LINKS {
         std::os::unix::fs::symlink(target, link)?;
     }
+    load_modules()?;
     // Linux turns these off below 512 MiB of RAM. A kernel that lacks them only runs slowly.
     let _ = fs::write("/sys/kernel/mm/transparent_hugepage/enabled", "madvise");
 
@@ -64,6 +68,20 @@ pub fn run(args: &[OsString]) -> Result<()> {
     let status = reap_until(Pid::from_raw(agent.cast_signed()), &signals)?;
     eprintln!("nestvm-agent: ended with {status:?}");
     match reboot(RebootMode::RB_POWER_OFF).context("cannot power off")? {}
+}
+
+fn load_modules() -> Result<()> {
+    let Ok(entries) = fs::read_dir(MODULES) else {
+        return Ok(());
+    };
+    let paths = entries.map(|entry| Ok(entry?.path()));
+    for path in paths.collect::<Result<BTreeSet<_>>>()? {
+        // The stack may not need this one. If it does, what fails then points to this log.
+        if let Err(error) = init_module(&fs::read(&path)?, c"") {
+            eprintln!("cannot load {}: {error}", path.display());
+        }
+    }
+    Ok(fs::remove_dir_all(MODULES)?)
 }
 
 /// Orphans end up here, and reaping them is why the agent is a process apart.

@@ -9,6 +9,7 @@ mod cache;
 mod debian;
 mod digest;
 mod files;
+mod import;
 mod kernel;
 mod programs;
 mod progress;
@@ -18,6 +19,7 @@ mod userland;
 
 pub use cache::Cache;
 pub use debian::{Packages, Suite, arm64_packages};
+pub use import::{Imported, debian_kernel, import_kernel};
 pub use kernel::{KernelSpec, kernel, selftests};
 pub use programs::{InstallSet, check_guest_program, guest_qemu, install_set};
 pub use release::Release;

@@ -12,6 +12,8 @@ use crate::{Plan, Request};
 
 /// Requests that an agent reads before those on its link, starting with its plan.
 pub const PRELOADED_REQUESTS: &str = "/nestvm/requests";
+/// Modules that `init` loads, in the order of their names.
+pub const MODULES: &str = "/nestvm/modules";
 const DIRECTORY: &str = "/nestvm";
 
 /// Writes the initrd for the level that is to carry out `plan` and then `requests`.
@@ -23,6 +25,9 @@ pub fn write_initrd(path: &Path, plan: &Plan, requests: &[Request]) -> io::Resul
     append(&mut out, DIRECTORY, 0o040_700, 0, |_| Ok(()))?;
 
     let mut plan = plan.clone();
+    if let Some(modules) = plan.modules.take() {
+        append_copy(&mut out, &modules, MODULES)?;
+    }
     plan.attachments = plan.attachments.in_guest();
     for (source, name) in plan.relocate(Path::new(DIRECTORY)) {
         append_copy(&mut out, &source, &format!("{DIRECTORY}/{name}"))?;

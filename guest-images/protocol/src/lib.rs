@@ -15,7 +15,7 @@ mod message;
 mod plan;
 
 pub use attachments::*;
-pub use initrd::{PRELOADED_REQUESTS, write_initrd};
+pub use initrd::{MODULES, PRELOADED_REQUESTS, write_initrd};
 pub use job::*;
 pub use link::{CHUNK_BYTES, ChunkReader, ChunkWriter, Receiver, Sender};
 pub use message::*;

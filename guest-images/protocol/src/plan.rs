@@ -18,6 +18,8 @@ pub struct Plan {
     pub level: usize,
     /// The initramfs of every guest, as a path on this level.
     pub initramfs: PathBuf,
+    /// A directory of the modules that this level loads as it boots. Only its initrd carries them.
+    pub modules: Option<PathBuf>,
     /// The remaining levels, nearest first. Empty where the work runs.
     pub guests: Vec<Guest>,
     pub attachments: Attachments,
@@ -32,6 +34,7 @@ impl Plan {
         let plan = Plan {
             level: self.level + 1,
             initramfs: self.initramfs.clone(),
+            modules: guest.modules.clone(),
             guests: rest.to_vec(),
             attachments: self.attachments.clone(),
             check: self.check.clone(),
@@ -49,6 +52,7 @@ impl Plan {
         let mut paths = Vec::from_iter((!self.guests.is_empty()).then_some(&mut self.initramfs));
         for guest in &mut self.guests {
             paths.push(&mut guest.kernel);
+            paths.extend(&mut guest.modules);
             if let Vmm::Qemu(path) | Vmm::Firecracker(path) | Vmm::CloudHypervisor(path) =
                 &mut guest.vmm
             {
@@ -75,6 +79,8 @@ impl Plan {
 pub struct Guest {
     /// A path on the level that holds this plan.
     pub kernel: PathBuf,
+    /// See [`Plan::modules`].
+    pub modules: Option<PathBuf>,
     pub boot_args: String,
     pub vcpus: u8,
     pub memory_mib: u32,

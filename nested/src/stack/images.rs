@@ -4,18 +4,23 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use nestvm_images::{Cache, KernelSpec};
-use nestvm_protocol::{self as protocol, Fixtures, Guest, Installer};
+use nestvm_images::{Cache, Imported, KernelSpec, import_kernel};
+use nestvm_protocol::{self as protocol, Entry, Fixtures, Guest, Installer};
+use nestvm_vmm::kernel_file::too_old_for_vhe_only;
 
 use super::values::{Kernel, Vmm};
 use super::{Level, Needs};
 use crate::host::Host;
+use crate::progress;
 use crate::workload::Equipment;
 
 /// Refuses a file of the user's that cannot serve.
-pub fn check(level: &Level) -> Result<()> {
+pub fn check((number, level): (usize, &Level)) -> Result<()> {
     if let Kernel::Image(path) = &level.kernel {
-        users_image(path)?;
+        let hint = too_old_for_vhe_only(&users_image(path)?.release);
+        if let Some(hint) = hint.filter(|_| number > 0 && level.entry == Entry::El2) {
+            progress::say(format_args!("L{number}: {hint}"));
+        }
     }
     if let Vmm::Firecracker(path) | Vmm::CloudHypervisor(path) = &level.vmm {
         nestvm_images::check_guest_program(path).with_context(|| {
@@ -32,8 +37,10 @@ pub fn guests(cache: &Cache, levels: &[Level], needs: &Needs) -> Result<Vec<Gues
         .as_ref()
         .map(|variant| variant.switches(levels.len()));
     let guest = |(hypervisor, level): (usize, &Level)| {
+        let (kernel, modules) = kernel(cache, &level.kernel)?;
         Ok(Guest {
-            kernel: kernel(cache, &level.kernel)?,
+            kernel,
+            modules,
             boot_args: level.boot_args.clone(),
             vcpus: level.vcpus,
             memory_mib: level.memory_mib,
@@ -67,18 +74,21 @@ pub fn fixtures(cache: &Cache, equipment: Equipment, host: Host) -> Result<Fixtu
     })
 }
 
-pub fn kernel(cache: &Cache, kernel: &Kernel) -> Result<PathBuf> {
-    match *kernel {
-        Kernel::Built { release, series } => nestvm_images::kernel(
-            cache,
-            &KernelSpec {
+/// A raw `Image`, and the directory of its modules if it has any.
+pub fn kernel(cache: &Cache, kernel: &Kernel) -> Result<(PathBuf, Option<PathBuf>)> {
+    let imported = match *kernel {
+        Kernel::Built { release, series } => {
+            let spec = KernelSpec {
                 release,
                 series,
                 ..Default::default()
-            },
-        ),
-        Kernel::Image(ref path) => users_image(path),
-    }
+            };
+            return Ok((nestvm_images::kernel(cache, &spec)?, None));
+        }
+        Kernel::Debian => import_kernel(cache, &nestvm_images::debian_kernel(cache)?)?,
+        Kernel::Image(ref path) => users_image(path)?,
+    };
+    Ok((imported.image, imported.modules))
 }
 
 fn vmm(cache: &Cache, vmm: &Vmm) -> Result<protocol::Vmm> {
@@ -90,16 +100,17 @@ fn vmm(cache: &Cache, vmm: &Vmm) -> Result<protocol::Vmm> {
     })
 }
 
-fn users_image(path: &Path) -> Result<PathBuf> {
+fn users_image(path: &Path) -> Result<Imported> {
     let open = || {
         ensure!(path.metadata()?.is_file(), "it is not a file");
-        File::open(path)?;
-        Ok(path.canonicalize()?)
+        Ok(File::open(path)?)
     };
     open().with_context(|| {
         format!(
             "the kernel {} is neither 7.3, 6.18 nor a readable image",
             path.display()
         )
-    })
+    })?;
+    import_kernel(&Cache::open()?, path)
+        .with_context(|| format!("cannot use the kernel {}", path.display()))
 }

@@ -125,7 +125,11 @@ impl Launcher {
     /// Each host that the user named, once it is known to suit every stack.
     pub fn hosts(&self) -> Result<Vec<Reach>> {
         // A mistyped path should not cost a kernel build first.
-        self.stacks.iter().flatten().try_for_each(images::check)?;
+        let mut levels = self
+            .stacks
+            .iter()
+            .flat_map(|stack| stack.iter().enumerate());
+        levels.try_for_each(images::check)?;
         let places = self.description.get(|settings| &settings.host);
         let places = places.unwrap_or(vec![Place::default()]);
         places.iter().map(|place| self.admit(place)).collect()
@@ -178,19 +182,20 @@ impl Launcher {
         };
         let words = label.split(|c: char| !c.is_alphanumeric());
         let folder: Vec<_> = words.filter(|word| !word.is_empty()).collect();
+        let l0 = (reach.host == Host::Emulator).then(|| images::kernel(&cache, &levels[0].kernel));
+        let (emulated_kernel, modules) = l0.transpose()?.unzip();
         let timeout = self.description.get(|settings| &settings.timeout);
         Ok(Launch {
             reach: reach.clone(),
             plan: Plan {
                 level: 0,
                 initramfs: userland.initramfs,
+                modules: modules.flatten(),
                 guests: images::guests(&cache, &levels[1..], needs)?,
                 attachments,
                 check: None,
             },
-            emulated_kernel: (reach.host == Host::Emulator)
-                .then(|| images::kernel(&cache, &levels[0].kernel))
-                .transpose()?,
+            emulated_kernel,
             levels: levels.to_vec(),
             published: needs.network.clone().unwrap_or_default(),
             agent: userland.agent,

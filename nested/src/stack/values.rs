@@ -119,6 +119,8 @@ pub enum Kernel {
         release: Release,
         series: bool,
     },
+    /// As Debian ships it.
+    Debian,
     Image(PathBuf),
 }
 
@@ -143,6 +145,7 @@ impl FromStr for Kernel {
                 release,
                 series: stock.is_none(),
             },
+            Err(_) if text == "debian" => Self::Debian,
             Err(_) => Self::Image(text.into()),
         })
     }
@@ -156,6 +159,7 @@ impl fmt::Display for Kernel {
                 series: true,
             } => write!(out, "{release}"),
             Self::Built { release, .. } => write!(out, "{release}{STOCK_SUFFIX}"),
+            Self::Debian => out.write_str("debian"),
             Self::Image(path) => path.display().fmt(out),
         }
     }

@@ -83,16 +83,25 @@ fn load_image(mut image: impl Read, space: &mut [u8]) -> Result<Range<usize>> {
     Ok(text_offset..end)
 }
 
-/// The major and minor number in a loaded kernel's banner.
-pub fn version(image: &[u8]) -> Option<(u32, u32)> {
+/// The release in a loaded kernel's banner, such as `6.1.0-28-arm64`.
+pub fn release(image: &[u8]) -> Option<String> {
     const BANNER: &[u8] = b"Linux version ";
+    const MAX_LEN: usize = 64;
+    let is_part = |byte: &&u8| byte.is_ascii_graphic() && **byte != b'/';
     memchr::memmem::find_iter(image, BANNER).find_map(|at| {
-        let release = image[at + BANNER.len()..].iter().take(16).copied();
-        let release: Vec<u8> = release.collect();
-        let mut numbers = (release.split(|byte| !byte.is_ascii_digit()))
-            .map(|digits| str::from_utf8(digits).ok()?.parse().ok());
-        Some((numbers.next()??, numbers.next()??))
+        let rest = image[at + BANNER.len()..].iter().take(MAX_LEN);
+        let release: String = rest
+            .take_while(is_part)
+            .map(|byte| char::from(*byte))
+            .collect();
+        release.starts_with(char::is_numeric).then_some(release)
     })
+}
+
+/// Whether a file is a kernel that needs no unpacking.
+pub fn is_raw(mut file: impl Read) -> io::Result<bool> {
+    let prefix = read_prefix(&mut file)?;
+    Ok(has(&prefix, 56, b"ARM\x64") && !has(&prefix, 4, b"zimg"))
 }
 
 fn describe(prefix: &[u8]) -> &'static str {

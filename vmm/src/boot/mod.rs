@@ -95,11 +95,13 @@ pub fn el2_hint(nested: &Nested, images: &Images, ram: &[u8]) -> Option<String> 
     if !nested.el2 || nested.e2h0 {
         return None;
     }
-    too_old_for_vhe_only(&ram[images.kernel.clone()])
+    too_old_for_vhe_only(&kernel::release(&ram[images.kernel.clone()])?)
 }
 
-pub fn too_old_for_vhe_only(image: &[u8]) -> Option<String> {
-    let version = kernel::version(image)?;
+/// A warning, if Linux of this release is too old for an EL2 that always has VHE.
+pub fn too_old_for_vhe_only(release: &str) -> Option<String> {
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse);
+    let version = (numbers.next()?.ok()?, numbers.next()?.ok()?);
     let ((major, minor), (needed_major, needed_minor)) = (version, OLDEST_AT_VHE_ONLY_EL2);
     (version < OLDEST_AT_VHE_ONLY_EL2).then(|| {
         format!(

@@ -21,7 +21,7 @@ pub fn boot_image(choices: &mut Choices) -> bool {
     let Ok(place) = kernel::load(Cursor::new(file), &mut space) else {
         return false;
     };
-    kernel::version(&space[place.clone()]);
+    kernel::release(&space[place.clone()]);
     for outside in [&space[..place.start], &space[place.end..]] {
         assert!(outside == vec![UNTOUCHED; outside.len()]);
     }

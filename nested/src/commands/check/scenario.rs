@@ -97,6 +97,7 @@ impl Scenario {
             let guest = Guest {
                 // A path of this machine's would make equal checks differ.
                 kernel: Default::default(),
+                modules: None,
                 vcpus: 1,
                 memory_mib: SIBLING_MIB,
                 entry: Entry::El1,
