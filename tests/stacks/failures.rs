@@ -1,5 +1,10 @@
 //! However a stack ends, nestvm names the level, keeps its log and leaves nothing behind.
 
+mod full_disks;
+mod hypervisors;
+mod inputs;
+mod interruptions;
+
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
@@ -29,11 +34,16 @@ fn busy_stack(temporary: &Path) -> (Child, Pid) {
     BufReader::new(nestvm.stdout.as_mut().unwrap())
         .skip_until(b'\n')
         .unwrap();
-    let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", nestvm.id())).unwrap();
-    (
-        nestvm,
-        Pid::from_raw(children.trim().parse().unwrap()).unwrap(),
-    )
+    let emulator = only_child(&nestvm);
+    (nestvm, emulator)
+}
+
+fn only_child(nestvm: &Child) -> Pid {
+    let threads = fs::read_dir(format!("/proc/{}/task", nestvm.id())).unwrap();
+    let children: String = threads
+        .filter_map(|thread| fs::read_to_string(thread.unwrap().path().join("children")).ok())
+        .collect();
+    Pid::from_raw(children.trim().parse().unwrap()).unwrap()
 }
 
 fn ending(nestvm: Child, status: i32) -> String {
@@ -60,17 +70,18 @@ fn a_panic_names_its_level() {
 #[test]
 fn a_level_that_cannot_start_is_named_with_its_vmms_reason() {
     let here = tempfile::tempdir().unwrap();
-    fs::write(here.path().join("notes.txt"), "not a kernel\n".repeat(100)).unwrap();
-    fs::write(
-        here.path().join("stack.toml"),
-        "[level.2]\nkernel = 'notes.txt'",
-    )
-    .unwrap();
+    let mut kernel = fs::read(image("kernel")).unwrap();
+    kernel[16..24].copy_from_slice(&(600_u64 << 20).to_le_bytes());
+    fs::write(here.path().join("vast"), kernel).unwrap();
+    fs::write(here.path().join("stack.toml"), "[level.1]\nkernel = 'vast'").unwrap();
     let error = emulated("run --stack stack.toml")
         .script("true")
         .current_dir(&here)
         .error(125);
-    assert_mentions(&error, &["L1 is up", "L2 failed", "Image"]);
+    assert_mentions(
+        &error,
+        &["L0 is up", "L1 failed", "takes 600 MiB in memory"],
+    );
     take_log(&error);
 }
 

@@ -1,0 +1,64 @@
+//! A level in the middle of the stack fails while the deepest one works.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+
+use super::take_log;
+use crate::harness::{Invocation, assert_mentions, emulated, noise};
+
+const KILL_THE_VMM: &str = "kill -9 $(pidof nestvm-vmm)";
+const PANIC: &str = "echo 1 >/proc/sys/vm/panic_on_oom; tail /dev/zero";
+
+/// Has `level` run `mishap` once its guest has flushed some data, and returns nestvm's error.
+///
+/// No command runs at a hypervisor's level, so its `init` first leaves a shell behind, which watches
+/// the disk that the level passes on.
+fn with_mishap(level: usize, mishap: &str) -> String {
+    let here = tempfile::tempdir().unwrap();
+    let at = |name: &str| here.path().join(name);
+    let role = if level == 0 { "emulated-host" } else { "guest" };
+    let stack = format!(
+        "depth = {}\n[level.{level}]\nboot_args = 'rdinit=/bin/sh -- -c \"(until head -c 2 /dev/vda \
+         | grep -q go; do sleep 1; done; {mishap}) & exec /init {role}\"'",
+        level + 1
+    );
+    fs::write(at("stack.toml"), stack).unwrap();
+    fs::create_dir(at("temporary")).unwrap();
+    let disk = File::create_new(at("disk")).unwrap();
+    disk.set_len(1 << 20).unwrap();
+
+    let mut data = noise(64 << 10);
+    let error = emulated("run --stack stack.toml --disk disk")
+        .script(
+            "dd of=/dev/vda bs=4k seek=1 conv=fsync status=none
+             echo go | dd of=/dev/vda conv=fsync status=none; sleep 9999",
+        )
+        .input(&data)
+        .current_dir(&here)
+        .env("TMPDIR", at("temporary"))
+        .error(125);
+    disk.read_exact_at(&mut data, 4096).unwrap();
+    assert!(
+        data == noise(64 << 10),
+        "flushed data is lost after {error}"
+    );
+    assert_eq!(fs::read_dir(at("temporary")).unwrap().count(), 0);
+    take_log(&error);
+    error
+}
+
+#[test]
+fn a_killed_vmm_is_named_and_flushed_data_survives() {
+    for level in [0, 1] {
+        let expected = format!("L{} failed: its VMM ended", level + 1);
+        assert_mentions(&with_mishap(level, KILL_THE_VMM), &[&expected, "SIGKILL"]);
+    }
+}
+
+#[test]
+fn a_hypervisors_panic_is_not_blamed_on_its_guest() {
+    for level in [0, 1] {
+        let expected = format!("L{level} failed: Kernel panic");
+        assert_mentions(&with_mishap(level, PANIC), &[&expected]);
+    }
+}

@@ -1,0 +1,127 @@
+//! Kernels, disks and hosts that users bring.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
+use crate::harness::{Invocation, assert_mentions, emulated, image};
+
+#[test]
+fn what_is_no_kernel_is_named_before_anything_boots() {
+    let here = tempfile::tempdir().unwrap();
+    let kernel = fs::read(image("kernel")).unwrap();
+    let bz_image = [&b"MZ"[..], &[0; 0x200], b"HdrS"].concat();
+    for (contents, expected) in [
+        (&b"\x7fELF"[..], "an ELF file"),
+        (&bz_image, "an x86 bzImage"),
+        (&kernel[..kernel.len() / 2], "truncated"),
+    ] {
+        fs::write(here.path().join("mine"), contents).unwrap();
+        let error = emulated("run --kernel mine").current_dir(&here).error(125);
+        assert_mentions(&error, &["cannot use the kernel mine", expected]);
+    }
+}
+
+#[test]
+fn debians_kernel_is_every_level_with_its_modules() {
+    let here = tempfile::tempdir().unwrap();
+    File::create(here.path().join("disk"))
+        .unwrap()
+        .set_len(4 << 20)
+        .unwrap();
+    let seen = emulated("run --depth 2 --kernel debian --disk disk --net")
+        .current_dir(&here)
+        .script(
+            "uname -v; cat /proc/modules; mke2fs /dev/vda; mount -t ext4 /dev/vda /mnt
+             ping -c 1 -W 600 10.0.2.2",
+        )
+        .text();
+    assert_mentions(&seen, &["Debian", "vsock", "1 packets received"]);
+}
+
+#[test]
+fn a_disk_is_refused_while_a_stack_has_it_and_stays_usable_whatever_its_guest_wrote() {
+    let here = tempfile::tempdir().unwrap();
+    File::create(here.path().join("disk"))
+        .unwrap()
+        .set_len(4096)
+        .unwrap();
+    let run = |words: &str| {
+        let mut command = emulated(&format!("run {words}"));
+        command.current_dir(&here);
+        command
+    };
+    let mut first = run("--depth 0 --disk disk")
+        .script(r"echo ready; cat; printf 'QFI\373' >/dev/vda")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    BufReader::new(first.stdout.as_mut().unwrap())
+        .skip_until(b'\n')
+        .unwrap();
+    for words in ["--disk disk", "--disk disk,ro"] {
+        assert_mentions(&run(words).error(125), &["another drive or VM"]);
+    }
+    assert!(first.wait().unwrap().success());
+
+    assert_mentions(&run("--disk disk").error(125), &["qcow2", "`,raw`"]);
+    let start = run("--depth 1 --disk disk,raw,ro")
+        .script("head -c 3 /dev/vda")
+        .text();
+    assert_eq!(start, "QFI");
+}
+
+#[test]
+fn the_vmm_takes_compressed_images_and_block_devices_and_restores_its_terminal() {
+    let here = tempfile::tempdir().unwrap();
+    let disk = here.path().join("disk");
+    File::create(&disk).unwrap().set_len(4 << 20).unwrap();
+    let kernel = Command::new("gzip")
+        .arg("-1c")
+        .arg(image("kernel"))
+        .expect_status(0);
+    fs::write(here.path().join("Image.gz"), kernel.stdout).unwrap();
+    let printed = emulated("run --depth 0 --memory 1G --disk disk")
+        .current_dir(&here)
+        .copy("Image.gz", "Image.gz")
+        .script(include_str!("inputs.sh"))
+        .text();
+    assert_mentions(
+        &printed,
+        &[
+            "the host has mounted it",
+            "or set is_read_only",
+            "the guest read 4096 KiB",
+            "the terminal is as it was",
+        ],
+    );
+}
+
+#[test]
+fn a_host_with_only_a_gicv2_is_told_so() {
+    let script = r#"mount -t devtmpfs none /dev; cd /tmp; printf ARMd | dd of=k bs=1 seek=56
+        printf '\1' | dd of=k bs=1 seek=18 conv=notrunc
+        printf '{\42boot-source\42: {\42kernel_image_path\42: \42k\42}}' >c
+        nestvm-vmm --no-api --config-file c; echo status $?; poweroff -f"#;
+    let console = Command::new("qemu-system-aarch64")
+        .args(
+            "-nodefaults -no-reboot -display none -serial stdio -m 512 -cpu cortex-a57".split(' '),
+        )
+        .args([
+            "-machine",
+            "virt,virtualization=on,gic-version=2",
+            "-kernel",
+        ])
+        .arg(image("kernel"))
+        .arg("-initrd")
+        .arg(image("initramfs"))
+        .arg("-append")
+        .arg(format!(
+            "quiet panic=-1 rdinit=/bin/sh -- -c \"{}\"",
+            script.replace('\n', ";")
+        ))
+        .stdin(Stdio::null())
+        .text();
+    assert_mentions(&console, &["cannot give a guest a GICv3", "status 1"]);
+}

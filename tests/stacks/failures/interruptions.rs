@@ -1,0 +1,135 @@
+//! Signals to each command, and standard streams that go away.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+use rustix::termios::tcgetattr;
+
+use super::{ending, only_child, take_log};
+use crate::harness::{Invocation, assert_mentions, emulated, nestvm};
+
+#[test]
+fn an_interrupted_measurement_or_check_leaves_nothing() {
+    for words in ["measure --workload mmio --out result.json", "check fp"] {
+        let here = tempfile::tempdir().unwrap();
+        let mut nestvm = emulated(&format!("{words} --depth 3"))
+            .current_dir(&here)
+            .env("TMPDIR", here.path())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut progress = BufReader::new(nestvm.stderr.as_mut().unwrap()).lines();
+        assert!(progress.any(|line| line.unwrap().contains("L0 is up")));
+        let emulator = only_child(&nestvm);
+        kill_process(Pid::from_child(&nestvm), Signal::TERM).unwrap();
+        let error = ending(nestvm, 143);
+        assert_mentions(&error, &["interrupted"]);
+        if words == "check fp" {
+            take_log(&error);
+        }
+        assert!(rustix::process::test_kill_process(emulator).is_err());
+        assert_eq!(fs::read_dir(&here).unwrap().count(), 0, "{words}");
+    }
+}
+
+#[test]
+fn ctrl_c_ends_a_build_and_its_tools() {
+    let here = tempfile::tempdir().unwrap();
+    let at = |name: &str| here.path().join(name);
+    fs::create_dir_all(at("linux/arch/arm64")).unwrap();
+    Command::new("mkfifo").arg(at("alive")).expect_status(0);
+    let makefile = format!("tinyconfig:\n\tsleep 1200 >{}\n", at("alive").display());
+    fs::write(at("linux/Makefile"), makefile).unwrap();
+    let mut build = nestvm("images build --kernel 7.3-stock --kernel-source linux")
+        .current_dir(&here)
+        .env("NESTVM_CACHE", at("cache"))
+        .process_group(0)
+        .spawn()
+        .unwrap();
+
+    let fifo = at("alive");
+    let opening = std::thread::spawn(move || File::open(fifo).unwrap());
+    while !opening.is_finished() {
+        assert_eq!(build.try_wait().unwrap(), None);
+        std::thread::sleep(std::time::Duration::from_millis(20));
+    }
+    kill_process_group(Pid::from_child(&build), Signal::INT).unwrap();
+    assert_eq!(build.wait().unwrap().signal(), Some(libc::SIGINT));
+    // This ends when the last of the build's processes has.
+    opening
+        .join()
+        .unwrap()
+        .read_to_end(&mut Vec::new())
+        .unwrap();
+    for entry in fs::read_dir(at("cache/kernels")).into_iter().flatten() {
+        assert!(!entry.unwrap().path().join("Image").exists());
+    }
+}
+
+#[test]
+fn closed_broken_and_full_streams_end_as_in_a_shell() {
+    let mut closed = Command::new("sh");
+    closed.args(["-c", r#"exec "$@" <&- >&- 2>&-"#, "sh"]);
+    let run = emulated("run --depth 0");
+    closed.arg(run.get_program()).args(run.get_args());
+    closed
+        .script("cat; echo a; echo b >&2; exit 3")
+        .expect_status(3);
+
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let error = emulated("run --depth 0 --quiet")
+        .script("yes")
+        .stdout(writer)
+        .error(141);
+    assert_eq!(error, "");
+
+    let full = File::options().write(true).open("/dev/full").unwrap();
+    let error = emulated("run --depth 0")
+        .script("echo a")
+        .stdout(full)
+        .error(125);
+    assert_mentions(&error, &["standard output: No space left"]);
+}
+
+#[test]
+fn the_terminal_is_restored_when_the_stack_dies_or_nestvm_is_told_to_end() {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let keyboard = openpt(flags).unwrap();
+    unlockpt(&keyboard).unwrap();
+    let terminal = ioctl_tiocgptpeer(&keyboard, flags).unwrap();
+    let modes = || tcgetattr(&terminal).unwrap().local_modes;
+    let original = modes();
+    for status in [125, 143] {
+        let mut nestvm = emulated("run --depth 0")
+            .stdin(terminal.try_clone().unwrap())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        BufReader::new(nestvm.stdout.as_mut().unwrap())
+            .skip_until(b'#')
+            .unwrap();
+        assert_ne!(modes(), original);
+        let victim = if status == 125 {
+            only_child(&nestvm)
+        } else {
+            Pid::from_child(&nestvm)
+        };
+        kill_process(
+            victim,
+            if status == 125 {
+                Signal::KILL
+            } else {
+                Signal::TERM
+            },
+        )
+        .unwrap();
+        take_log(&ending(nestvm, status));
+        assert_eq!(modes(), original);
+    }
+}
