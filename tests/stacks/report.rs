@@ -113,7 +113,7 @@ fn text_in_a_result_file_stays_text() {
         &table,
         &[
             ",'=1+1<script>",
-            ",ns,,1234.5\n",
+            ",ns,,1234.5,",
             ",0,false,true,sysreg,MDSCR_EL1,",
         ],
     );

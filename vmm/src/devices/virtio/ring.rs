@@ -107,12 +107,6 @@ impl Ring {
         self.queue.go_to_previous_position();
     }
 
-    /// Undoes one `pop` and ends this turn, so that the event loop gives the next.
-    pub fn defer(&mut self) {
-        self.put_back();
-        self.budget = 0;
-    }
-
     /// Shortens this turn, after a request that was as much work as `requests` others.
     pub fn charge(&mut self, requests: usize) {
         let requests = requests.try_into().unwrap_or(u16::MAX);

@@ -29,10 +29,6 @@ const FIRST_HOST_PORT: u32 = 1 << 30;
 /// How long, after the VM has stopped, a host peer may leave the guest's last bytes unread.
 const PATIENCE_MS: i32 = 5000;
 
-/// More is likely to follow a packet of this size. While the event loop is on its way to it, the
-/// guest queues the rest without an exit for each.
-const BULK_BYTES: usize = 32 << 10;
-
 const TO_GUEST: usize = 0;
 const FROM_GUEST: usize = 1;
 
@@ -53,8 +49,6 @@ pub struct Vsock {
     resets: VecDeque<Header>,
     next_token: u32,
     handshake_timer: TimerFd,
-    /// The last turn left bulk data for this one.
-    deferred: bool,
 }
 
 /// The host's ends of connections do not survive a snapshot, so a restored device resets each.
@@ -86,7 +80,6 @@ impl Vsock {
             resets: VecDeque::new(),
             next_token: 0,
             handshake_timer,
-            deferred: false,
         })
     }
 
@@ -293,16 +286,10 @@ impl Device for Vsock {
     fn process(&mut self, rings: &mut [Ring]) -> Result<(), Malformed> {
         // A guest that provokes resets and takes none is not read from until it does.
         let has_room = |this: &Self| this.resets.len() < RING_SIZE.into();
-        let may_defer = !std::mem::take(&mut self.deferred);
         loop {
             while has_room(self)
                 && let Some(mut chain) = rings[FROM_GUEST].pop()?
             {
-                if may_defer && chain.readable.len() >= BULK_BYTES {
-                    self.deferred = true;
-                    rings[FROM_GUEST].defer();
-                    break;
-                }
                 self.take_packet(&mut chain)?;
                 rings[FROM_GUEST].complete(chain.head, 0)?;
             }
