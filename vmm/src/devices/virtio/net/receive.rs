@@ -3,13 +3,20 @@
 use std::fs::File;
 use std::io::{ErrorKind, Read};
 
-use virtio_bindings::virtio_net::{VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_MRG_RXBUF};
+use virtio_bindings::virtio_net::{
+    VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_GUEST_TSO4, VIRTIO_NET_F_GUEST_TSO6,
+    VIRTIO_NET_F_MRG_RXBUF, VIRTIO_NET_HDR_F_NEEDS_CSUM, VIRTIO_NET_HDR_GSO_NONE,
+    VIRTIO_NET_HDR_GSO_TCPV4, VIRTIO_NET_HDR_GSO_TCPV6,
+};
 use virtio_queue::QueueT;
 
 use super::{HEADER_LEN, MAX_FRAME_LEN, Traffic};
 use crate::devices::virtio::limiter::Limiter;
 use crate::devices::virtio::ring::{Chain, Malformed, Ring};
 
+// Offsets in the header.
+const FLAGS: usize = 0;
+const SEGMENTATION: usize = 1;
 /// Where the header says how many chains a frame fills.
 const CHAIN_COUNT: std::ops::Range<usize> = 10..12;
 
@@ -40,9 +47,26 @@ impl Receiver {
         self.waiting = 0;
     }
 
-    fn has_frame(&mut self, mut tap: &File) -> bool {
+    /// Whether the frame leaves work undone that the driver has not taken on. The TAP can still
+    /// hold such frames for an earlier driver.
+    fn needs_other_features(&self, features: u64) -> bool {
+        let lacks = |feature: u32| features & 1 << feature == 0;
+        let needs_checksum = u32::from(self.frame[FLAGS]) & VIRTIO_NET_HDR_F_NEEDS_CSUM != 0;
+        needs_checksum && lacks(VIRTIO_NET_F_GUEST_CSUM)
+            || match self.frame[SEGMENTATION].into() {
+                VIRTIO_NET_HDR_GSO_NONE => false,
+                VIRTIO_NET_HDR_GSO_TCPV4 => lacks(VIRTIO_NET_F_GUEST_TSO4),
+                VIRTIO_NET_HDR_GSO_TCPV6 => lacks(VIRTIO_NET_F_GUEST_TSO6),
+                _ => true,
+            }
+    }
+
+    fn has_frame(&mut self, mut tap: &File, features: u64) -> bool {
         while self.waiting == 0 && self.tap_may_have_frames {
             match tap.read(&mut self.frame).map_err(|error| error.kind()) {
+                Ok(HEADER_LEN..) if self.needs_other_features(features) => {
+                    self.traffic.dropped += 1;
+                }
                 Ok(len @ HEADER_LEN..) => self.waiting = len,
                 Err(ErrorKind::Interrupted) => {}
                 other => {
@@ -59,7 +83,7 @@ impl Receiver {
         let merges = features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0;
         let max_chains = if merges { ring.queue.size().into() } else { 1 };
         let mut chains = Vec::new();
-        while self.has_frame(tap) {
+        while self.has_frame(tap, features) {
             let mut room = 0;
             while room < self.waiting
                 && chains.len() < max_chains
@@ -95,7 +119,7 @@ impl Receiver {
     ) -> Result<(), Malformed> {
         if features & 1 << VIRTIO_NET_F_GUEST_CSUM == 0 {
             // The TAP marks checksums as valid even for a driver that must see no flags.
-            self.frame[0] = 0;
+            self.frame[FLAGS] = 0;
         }
         self.frame[CHAIN_COUNT].copy_from_slice(&chains.len().to_le_bytes()[..2]);
         let mut rest = &self.frame[..self.waiting];

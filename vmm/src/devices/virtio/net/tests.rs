@@ -135,6 +135,30 @@ fn a_frame_that_can_never_fit_does_not_block_the_next() {
 }
 
 #[test]
+fn frames_that_need_an_offload_reach_only_a_driver_that_has_it() {
+    let checksums = MERGING | 1 << VIRTIO_NET_F_GUEST_CSUM;
+    let tso4 = checksums | 1 << VIRTIO_NET_F_GUEST_TSO4;
+    for (features, header, delivered) in [
+        (MERGING, [2, 0], Some([0, 0])),
+        (MERGING, [1, 0], None),
+        (checksums, [1, 0], Some([1, 0])),
+        (checksums, [1, 1], None),
+        (tso4, [1, 1], Some([1, 1])),
+        (tso4, [1, 4], None),
+        (tso4, [1, 5], None),
+    ] {
+        let (mut guest, host) = link(Transport::Pci, |_| {});
+        guest.restart(features);
+        offer_room(&mut guest, 0..1);
+        host.send(&[&header[..], &[0; 68]].concat()).unwrap();
+        arrive(&guest, &host, 60);
+        let len = if delivered.is_some() { 70 } else { 60 };
+        assert_eq!(guest.take_used(RX), Some((0, len)), "{header:?}");
+        assert_eq!(guest.bytes(SCRATCH, 2), delivered.unwrap_or_default());
+    }
+}
+
+#[test]
 fn impossible_frames_and_a_dead_tap_cost_only_the_frames() {
     let (mut guest, host) = link(Transport::Mmio, |_| {});
     for len in [0, HEADER_LEN - 1, MAX_FRAME_LEN + 1, 7 << 20] {
