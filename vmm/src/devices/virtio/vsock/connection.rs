@@ -213,9 +213,20 @@ impl Connection {
         }
     }
 
+    /// Every packet of a stream carries its credit.
+    pub fn header(&self, op: Op) -> Header {
+        Header {
+            credit: Credit {
+                buffer_size: BUFFER_SIZE,
+                forwarded: self.forwarded(),
+            },
+            ..Header::new(self.host, self.guest, op)
+        }
+    }
+
     /// The next packet for the guest, with its data put into `space`, which is not empty.
     pub fn next_packet(&mut self, mut space: Buffers) -> Option<Header> {
-        let mut header = Header::new(self.host, self.guest, Op::Data);
+        let mut header = self.header(Op::Data);
         if let Some(op) = mem::take(&mut self.owed) {
             header.op = op;
         } else if let allowance @ 1.. = self.read_allowance()
@@ -235,11 +246,7 @@ impl Connection {
         } else {
             return None;
         }
-        self.reported = self.forwarded();
-        header.credit = Credit {
-            buffer_size: BUFFER_SIZE,
-            forwarded: self.reported,
-        };
+        self.reported = header.credit.forwarded;
         Some(header)
     }
 }

@@ -85,7 +85,13 @@ impl HostStream {
         }
         let mut rest = vec![0; data.len()];
         data.read(&mut rest)?;
-        self.backlog.extend(rest);
+        if !rest.is_empty() {
+            // Left to itself, it could double to nearly twice the credit.
+            let len = self.backlog.len();
+            self.backlog
+                .reserve_exact((len + rest.len()).next_power_of_two() - len);
+            self.backlog.extend(rest);
+        }
         self.flush();
         Ok(())
     }

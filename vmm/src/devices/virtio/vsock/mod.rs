@@ -176,8 +176,7 @@ impl Vsock {
         if let Some(connection) = self.connections.get(&token)
             && connection.is_known_to_guest()
         {
-            self.resets
-                .push_back(Header::new(connection.host, connection.guest, Op::Reset));
+            self.resets.push_back(connection.header(Op::Reset));
         }
         self.close(token);
     }

@@ -100,9 +100,9 @@ impl Header {
             source: address(wire.source_cid, wire.source_port),
             destination: address(wire.destination_cid, wire.destination_port),
             op: match (wire.socket_type.into(), wire.op.into()) {
-                (_, 3_u16) => Op::Reset,
-                (STREAM, 1) => Op::Request,
+                (STREAM, 1_u16) => Op::Request,
                 (STREAM, 2) => Op::Response,
+                (STREAM, 3) => Op::Reset,
                 (STREAM, 4) => Op::Shutdown,
                 (STREAM, 5) => Op::Data,
                 (STREAM, 6) => Op::CreditUpdate,

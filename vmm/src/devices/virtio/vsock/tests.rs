@@ -227,6 +227,29 @@ fn packets_for_nobody_are_reset() {
 }
 
 #[test]
+fn even_a_reset_of_an_unknown_type_is_answered() {
+    let mut driver = Driver::new(8);
+    let mut packet = Header::new(GUEST, HOST, Op::Reset).encode();
+    packet[28] = 9;
+    driver.guest.put(SCRATCH, &packet);
+    driver.guest.offer(TX, &[(SCRATCH, HEADER_LEN, 0)]);
+    driver.guest.notify(TX);
+    assert_eq!(driver.received_ops(), [(Op::Reset, 0)]);
+}
+
+#[test]
+fn the_reset_of_a_stream_carries_its_credit() {
+    let (mut driver, _host) = Driver::connected();
+    driver.send(Op::Data, 0, b"last");
+    driver.send(Op::Shutdown, CLOSED, b"");
+    let Header { op, credit, .. } = driver.receive()[0].0;
+    assert_eq!(
+        (op, credit.buffer_size, credit.forwarded),
+        (Op::Reset, BUFFER_SIZE, 4)
+    );
+}
+
+#[test]
 fn each_direction_closes_on_its_own() {
     let (mut driver, mut host) = Driver::connected();
     driver.send(Op::Data, 0, b"question");
