@@ -59,8 +59,9 @@ impl Device for Entropy {
                 ring.put_back();
                 break;
             }
-            // An empty answer is valid, and the driver asks again.
-            let random = crate::random::fill(&mut space[..len]).map_or(&[][..], |()| &space[..len]);
+            let random = &mut space[..len];
+            // An empty answer is not allowed.
+            crate::random::fill(random).map_err(|_| Malformed("the host gives no random bytes"))?;
             chain.writable.write(random)?;
             ring.complete(chain.head, random.len())?;
             self.requests += 1;

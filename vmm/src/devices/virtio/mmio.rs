@@ -10,8 +10,8 @@ use virtio_queue::QueueT;
 use super::handle::Attached;
 use super::state::VirtioState;
 use super::{Register, Signals, Virtio};
+use crate::devices::InterruptController;
 use crate::devices::bus::Registers;
-use crate::devices::{InterruptController, copy_from};
 use crate::events::{EventSet, Handler};
 
 pub struct MmioDevice {
@@ -68,7 +68,7 @@ fn shared_register(offset: u32) -> Option<Register> {
 impl Registers for MmioDevice {
     fn read(&mut self, offset: usize, data: &mut [u8]) {
         if let Some(offset) = offset.checked_sub(VIRTIO_MMIO_CONFIG as usize) {
-            return copy_from(&self.virtio.device.config(), offset, data);
+            return self.virtio.read_config(offset, data);
         }
         let (Ok(offset), 4) = (u32::try_from(offset), data.len()) else {
             return;

@@ -26,6 +26,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 use virtio_bindings::virtio_config::{
+    VIRTIO_CONFIG_S_ACKNOWLEDGE as ACKNOWLEDGE, VIRTIO_CONFIG_S_DRIVER as DRIVER,
     VIRTIO_CONFIG_S_DRIVER_OK as DRIVER_OK, VIRTIO_CONFIG_S_FAILED as FAILED,
     VIRTIO_CONFIG_S_FEATURES_OK as FEATURES_OK, VIRTIO_CONFIG_S_NEEDS_RESET as NEEDS_RESET,
     VIRTIO_F_VERSION_1,
@@ -34,7 +35,7 @@ use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::{Queue, QueueT};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
-use super::halves;
+use super::{copy_from, halves};
 use crate::events::{EventSet, Watcher};
 use crate::memory::Ram;
 use ring::{Malformed, Ring};
@@ -46,6 +47,8 @@ const UNFINISHED: u32 = u32::MAX;
 const CONFIG_CHANGED: u32 = UNFINISHED - 1;
 /// The token of the kernel's interrupts. Devices have those below it.
 const VHOST_INTERRUPT: u32 = CONFIG_CHANGED - 1;
+
+const DRIVERS_STATUS_BITS: u32 = ACKNOWLEDGE | DRIVER | FEATURES_OK | DRIVER_OK | FAILED;
 
 /// Numbers, by Firecracker's names for them.
 pub type Counters = BTreeMap<&'static str, u64>;
@@ -80,6 +83,10 @@ pub trait Device: Any + Send {
     fn vhost(&mut self) -> Option<&mut Vhost> {
         None
     }
+
+    /// The driver has turned a ring off. On return the device no longer touches the buffers that it
+    /// took from it. This may block.
+    fn abandon_requests(&mut self) {}
 
     /// Forgets the driver. On return the device no longer touches guest memory. This may block.
     fn reset(&mut self);
@@ -162,6 +169,8 @@ pub struct Virtio {
     paused: bool,
     /// Lets the driver notice a change between two reads of the configuration space.
     config_generation: u8,
+    /// Only then does a change need a new generation. Counting them all could wrap it around.
+    config_was_read: bool,
     /// Hands work that exceeded one turn to the event loop.
     unfinished: EventFd,
 }
@@ -182,12 +191,18 @@ impl Virtio {
             driver: DriverState::default(),
             paused: false,
             config_generation: 0,
+            config_was_read: true,
             unfinished,
         })
     }
 
     fn offered_features(&self) -> u64 {
         self.device.features() | 1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_EVENT_IDX
+    }
+
+    fn read_config(&mut self, offset: usize, data: &mut [u8]) {
+        self.config_was_read = true;
+        copy_from(&self.device.config(), offset, data);
     }
 
     fn selected_queue(&self) -> Option<&Queue> {
@@ -236,6 +251,7 @@ impl Virtio {
                 }
             }
             Register::Status => return self.set_status(value),
+            Register::QueueReady if value == 0 => return self.turn_ring_off(),
             _ => self.set_queue_register(register, value),
         }
         Signals::default()
@@ -259,16 +275,30 @@ impl Virtio {
         }
     }
 
+    /// Unlike a ring's other registers, this works while the device runs.
+    fn turn_ring_off(&mut self) -> Signals {
+        if !self.selected_queue().is_some_and(Queue::ready) {
+            return Signals::default();
+        }
+        self.stop_vhost();
+        self.device.abandon_requests();
+        let ring = &mut self.rings[self.driver.queue_select as usize];
+        ring.queue.set_ready(false);
+        self.process()
+    }
+
     fn set_status(&mut self, value: u32) -> Signals {
         if value == 0 {
             self.stop_vhost();
+            // The kernel's last interrupts must not arrive after the reset.
+            self.take_vhost_interrupts();
             self.device.reset();
             self.rings.iter_mut().for_each(|ring| ring.queue.reset());
             self.driver = DriverState::default();
             return Signals::default();
         }
         let features = self.driver.features;
-        let mut added = value & 0xff & !self.driver.status & !NEEDS_RESET;
+        let mut added = value & DRIVERS_STATUS_BITS & !self.driver.status;
         if features & !self.offered_features() != 0 || features & 1 << VIRTIO_F_VERSION_1 == 0 {
             added &= !FEATURES_OK;
         }
@@ -323,6 +353,11 @@ impl Virtio {
         }
     }
 
+    fn take_vhost_interrupts(&mut self) -> u32 {
+        let vhost = self.device.vhost();
+        vhost.map_or(0, |vhost| vhost.take_interrupts())
+    }
+
     fn pause(&mut self) -> Signals {
         self.stop_vhost();
         let signals = self.turn(|device, rings| device.quiesce(rings));
@@ -370,7 +405,8 @@ impl Virtio {
 
     fn host_event(&mut self, token: u32, events: EventSet) -> Signals {
         if token == CONFIG_CHANGED {
-            self.config_generation = self.config_generation.wrapping_add(1);
+            let step = std::mem::take(&mut self.config_was_read).into();
+            self.config_generation = self.config_generation.wrapping_add(step);
             return Signals {
                 rings: 0,
                 config: self.driver.status & DRIVER_OK != 0,
@@ -378,10 +414,7 @@ impl Virtio {
         }
         if token == VHOST_INTERRUPT {
             return Signals {
-                rings: self
-                    .device
-                    .vhost()
-                    .map_or(0, |vhost| vhost.take_interrupts()),
+                rings: self.take_vhost_interrupts(),
                 config: false,
             };
         }

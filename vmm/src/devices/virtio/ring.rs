@@ -120,6 +120,9 @@ impl Ring {
 
     /// Returns several requests so that the driver sees all or none, which `Queue` cannot do.
     pub fn complete_together(&mut self, requests: &[(u16, usize)]) -> Result<(), Malformed> {
+        if !self.queue.ready() {
+            return Ok(());
+        }
         let (memory, size) = (self.ram.view(), self.queue.size());
         let field = |offset| GuestAddress(self.queue.used_ring().saturating_add(offset));
         let mut index = self.queue.next_used();

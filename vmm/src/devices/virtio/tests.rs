@@ -169,6 +169,74 @@ fn a_bar_can_be_sized_moved_and_turned_off() {
 }
 
 #[test]
+fn a_ring_that_is_turned_off_is_left_alone() {
+    for mut guest in TRANSPORTS.map(guest) {
+        guest.set(QUEUE_SELECT, 0);
+        guest.set(QUEUE_READY, 0);
+        assert_eq!((guest.get(QUEUE_READY), guest.get(STATUS)), (0, RUNNING));
+        assert!(!request(&mut guest));
+        guest.restart(VERSION_1_AND_EVENT_IDX);
+        assert!(request(&mut guest));
+    }
+}
+
+#[test]
+fn a_driver_sets_only_its_own_status_bits() {
+    for guest in TRANSPORTS.map(guest) {
+        guest.set(STATUS, 0x7f);
+        assert_eq!(guest.get(STATUS), RUNNING);
+    }
+}
+
+#[test]
+fn the_bar_can_be_reached_through_configuration_space() {
+    let mut guest = guest(Transport::Pci);
+    let byte = |at: u64| guest.load(PCI_ECAM.base + at, 1);
+    let mut list = std::iter::successors(Some(byte(0x34)), |at| {
+        Some(byte(at + 1)).filter(|next| *next != 0)
+    });
+    let found = list.find(|at| [0, 2, 3].map(|field| byte(at + field)) == [9, 20, 5]);
+    let window = PCI_ECAM.base + found.unwrap();
+    let data = window + 16;
+    let aim = |guest: &Guest, bar, offset, len| {
+        for (field, value) in [(4, bar), (8, offset), (12, len)] {
+            guest.store(window + field, value, 4);
+        }
+    };
+    // The BAR itself need not be decoded.
+    guest.store(PCI_ECAM.base + 4, 4, 2);
+
+    aim(&guest, 0, 0x300, 4);
+    assert_eq!(guest.load(data, 4), 8, "the drive's sectors");
+    aim(&guest, 0, 0x200, 2);
+    guest.offer(0, &REQUEST);
+    assert_eq!(guest.used_index(0), 0);
+    guest.store(data, 0, 2);
+    assert_eq!(guest.used_index(0), 1);
+
+    for (bar, offset, len) in [(1, 0x14, 1), (0, 0x14, 3), (0, 0x1_0014, 1)] {
+        aim(&guest, bar, offset, len);
+        guest.store(data, 0, 4);
+    }
+    aim(&guest, 0, 0x14, 1);
+    assert_eq!(guest.load(data, 1), RUNNING);
+    guest.make_available(0, 256);
+    guest.events.resume();
+    assert_eq!(guest.load(data, 1), RUNNING | NEEDS_RESET);
+    guest.store(data, 0, 1);
+    guest.store(PCI_ECAM.base + 4, 6, 2);
+    assert_eq!((guest.load(data, 1), guest.get(STATUS)), (0, 0));
+}
+
+#[test]
+fn reading_the_pci_interrupt_status_clears_it() {
+    let mut guest = guest(Transport::Pci);
+    assert!(request(&mut guest));
+    let read = || guest.load(PCI_BARS.base + 0x100, 1);
+    assert_eq!([read(), read()], [1, 0]);
+}
+
+#[test]
 fn mmio_interrupt_status_is_acknowledged() {
     let mut guest = guest(Transport::Mmio);
     let (registers, spi) = layout::virtio_mmio(0);

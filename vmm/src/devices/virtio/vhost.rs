@@ -109,6 +109,9 @@ impl Vhost {
         let kernel = &self.kernel;
         kernel.set_features(features & self.supported_features)?;
         for (index, Ring { queue, .. }) in rings.iter().enumerate() {
+            if !queue.ready() {
+                continue;
+            }
             kernel.set_vring_num(index, queue.size())?;
             kernel.set_vring_base(index, queue.next_avail())?;
             let addresses = VringConfigData {
@@ -131,6 +134,9 @@ impl Vhost {
             return;
         }
         for (index, ring) in rings.iter_mut().enumerate() {
+            if !ring.queue.ready() {
+                continue;
+            }
             let stopped = self.kernel.set_backend(index, None);
             // The kernel reads the used index from the ring, so only this one needs keeping.
             match stopped.and_then(|()| self.kernel.get_vring_base(index)) {

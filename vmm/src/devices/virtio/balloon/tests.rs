@@ -94,6 +94,19 @@ fn the_driver_is_told_a_new_target_and_tells_its_progress() {
 }
 
 #[test]
+fn the_generation_does_not_wrap_between_two_reads() {
+    for transport in TRANSPORTS {
+        let guest = balloon(transport, 0);
+        let before = guest.get(GENERATION);
+        guest.get(CONFIG);
+        for amount in 3..3 + 256 {
+            guest.devices.resize_balloon(amount).unwrap();
+        }
+        assert_ne!(guest.get(GENERATION), before);
+    }
+}
+
+#[test]
 fn a_report_is_held_until_the_next_is_due_even_across_a_snapshot() {
     let entry = |tag: u16, value: u64| [&tag.to_le_bytes()[..], &value.to_le_bytes()].concat();
     let mut guest = balloon(Transport::Mmio, u16::MAX);

@@ -28,6 +28,8 @@ pub struct Request {
     kind: u32,
     sector: u64,
     data: Buffers,
+    /// How many writable bytes precede the status.
+    status_offset: usize,
     status: Buffers,
     /// A write must be on storage when it completes.
     write_through: bool,
@@ -53,6 +55,7 @@ impl Request {
             } else {
                 writable
             },
+            status_offset: data_len,
             status: chain.writable,
             write_through: write_through && kind == VIRTIO_BLK_T_OUT,
         })
@@ -80,7 +83,8 @@ impl Request {
             kind: self.kind,
             succeeded,
             transfer_len: self.transfer_len(),
-            written: 1 + data_written,
+            // The driver is told how much was written from the start, without a gap.
+            written: data_written + usize::from(data_written == self.status_offset),
         }
     }
 }

@@ -171,6 +171,10 @@ impl Device for Block {
     }
 
     fn reset(&mut self) {
+        self.abandon_requests();
+    }
+
+    fn abandon_requests(&mut self) {
         self.worker.recall();
         self.worker.take_completions();
         (self.in_flight, self.in_flight_bytes) = (0, 0);

@@ -116,7 +116,8 @@ fn data_reaches_the_right_sectors_and_comes_back() {
 #[test]
 fn bad_requests_fail_and_leave_the_file_alone() {
     let (mut guest, file) = drive(Transport::Pci, Location::Storage, &[9; 1100], |_| {});
-    for kind in [READ, WRITE_OUT] {
+    // The length counts a status only if all that precedes it has been written.
+    for (kind, written) in [(READ, 0), (WRITE_OUT, 1)] {
         for (sector, len) in [
             (2, 512),
             (1, 1024),
@@ -124,13 +125,14 @@ fn bad_requests_fail_and_leave_the_file_alone() {
             (u64::MAX, 512),
             (1 << 55, 512),
         ] {
-            assert_eq!(run(&mut guest, kind, sector, len), (IO_ERROR, 1));
+            assert_eq!(run(&mut guest, kind, sector, len), (IO_ERROR, written));
         }
     }
-    assert_eq!(run(&mut guest, DISCARD, 0, 16), (UNSUPPORTED, 1));
+    assert_eq!(run(&mut guest, DISCARD, 0, 16), (UNSUPPORTED, 0));
+    assert_eq!(run(&mut guest, GET_ID, 0, 30), (OK, 20));
     assert_eq!(fs::read(&file).unwrap(), [9; 1100]);
     file.as_file().set_len(600).unwrap();
-    assert_eq!(run(&mut guest, READ, 1, 512), (IO_ERROR, 1));
+    assert_eq!(run(&mut guest, READ, 1, 512), (IO_ERROR, 0));
 }
 
 #[test]
@@ -159,6 +161,28 @@ fn a_reset_forgets_the_requests_in_flight() {
             (guest.used_index(0), guest.bytes(STATUS_BYTE + 1, 1)[0]),
             (1, 0xff)
         );
+    }
+}
+
+#[test]
+fn turning_the_ring_off_forgets_them_too() {
+    let (mut guest, _file) = drive(Transport::Mmio, Location::Storage, &[9; 512], |_| {});
+    for _ in 0..20 {
+        guest.restart(VERSION_1_AND_EVENT_IDX);
+        guest.set(QUEUE_SELECT, 0);
+        guest.put(HEADER, &header(FLUSH, 0));
+        for _ in 0..100 {
+            guest.offer(0, &[(HEADER, 16, 0), (STATUS_BYTE, 1, WRITE)]);
+        }
+        guest.notify(0);
+        guest.set(QUEUE_READY, 0);
+        let used = guest.used_index(0);
+        guest.put(STATUS_BYTE, &[0xff]);
+        // This runs whatever the drive still has.
+        guest.events.pause();
+        assert_eq!(guest.used_index(0), used);
+        assert_eq!(guest.bytes(STATUS_BYTE, 1), [0xff]);
+        guest.events.resume();
     }
 }
 

@@ -1,7 +1,9 @@
 //! A virtio function's PCI configuration space.
 //!
-//! Linux walks the capability list a dozen times, so it holds only what the driver needs. For the
+//! Linux walks the capability list a dozen times, so it holds only what virtio requires. For the
 //! same reason the function is conventional PCI, without Express's extended space.
+
+use std::ops::Range;
 
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
@@ -17,6 +19,13 @@ const BAR0: usize = 0x10;
 const SUBSYSTEM_IDS: usize = 0x2c;
 const CAPABILITIES: usize = 0x34;
 const MSIX_CAPABILITY: u8 = 0x40;
+/// The link to the last capability. Snapshots from before there was a window end the list here.
+const LINK_TO_WINDOW: usize = 0x81;
+// That capability is a window on the BAR, for drivers that cannot map it.
+const WINDOW_BAR: usize = 0x94;
+const WINDOW_OFFSET: usize = 0x98;
+const WINDOW_LEN: usize = 0x9c;
+pub const WINDOW_DATA: Range<usize> = 0xa0..0xa4;
 
 const VIRTIO_VENDOR: u32 = 0x1af4;
 const FIRST_MODERN_DEVICE: u32 = 0x1040;
@@ -61,13 +70,14 @@ impl ConfigSpace {
         // The first word of a virtio capability: vendor-specific, with its length and its type.
         let virtio = |kind: u32, len: u32| 0x09 | len << 16 | kind << 24;
         let table_size = u32::from(msix::VECTORS - 1) << 16;
-        let capabilities: [&[u32]; 5] = [
+        let capabilities: [&[u32]; 6] = [
             &[MSIX | table_size, bar::MSIX_TABLE, bar::MSIX_PENDING],
             &[virtio(1, 16), 0, bar::COMMON, bar::COMMON_LEN],
             &[virtio(3, 16), 0, bar::ISR, 1],
             // All rings share one doorbell, as the multiplier is 0.
             &[virtio(2, 20), 0, bar::NOTIFY, 4, 0],
             &[virtio(4, 16), 0, bar::DEVICE, bar::DEVICE_LEN],
+            &[virtio(5, 20), 0, 0, 0, 0],
         ];
         let (mut link, mut at) = (CAPABILITIES, MSIX_CAPABILITY);
         for words in capabilities {
@@ -80,6 +90,8 @@ impl ConfigSpace {
         }
         let control = usize::from(MSIX_CAPABILITY);
         self.define(control, self.word(control), MSIX_ENABLE | MSIX_MASK_ALL);
+        self.writable[WINDOW_BAR] = 0xff;
+        self.writable[WINDOW_OFFSET..WINDOW_DATA.end].fill(0xff);
     }
 
     fn define(&mut self, at: usize, value: u32, writable: u32) {
@@ -99,6 +111,19 @@ impl ConfigSpace {
         for (at, new) in (offset..LEN).zip(data) {
             self.bytes[at] = self.bytes[at] & !self.writable[at] | new & self.writable[at];
         }
+    }
+
+    /// Takes over what the guest had written. False if `saved` is of another kind of function.
+    pub fn restore(&mut self, saved: &[u8]) -> bool {
+        self.write(0, saved);
+        saved.len() == LEN && saved[..LINK_TO_WINDOW] == self.bytes[..LINK_TO_WINDOW]
+    }
+
+    /// The offset in the BAR and the width of the register that the window is aimed at, if any.
+    pub fn window(&self) -> Option<(usize, usize)> {
+        let (offset, len) = (self.word(WINDOW_OFFSET), self.word(WINDOW_LEN));
+        (matches!(len, 1 | 2 | 4) && self.bytes[WINDOW_BAR] == 0 && offset < bar::SIZE)
+            .then_some((offset as usize, len as usize))
     }
 
     /// The BAR's address, while the function answers there.

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::bar;
-use super::config_space::ConfigSpace;
+use super::config_space::{ConfigSpace, WINDOW_DATA};
 use super::msix::{self, MsixTable};
 use super::shortcuts::Route;
+use super::{SLOT_LEN, bar};
 use crate::devices::bus::Registers;
+use crate::devices::mirror::Mirror;
 use crate::devices::virtio::handle::Attached;
 use crate::devices::virtio::state::VirtioState;
 use crate::devices::virtio::{Register, Signals, Virtio};
@@ -51,6 +52,8 @@ pub struct PciFunction {
     interrupts: Arc<dyn InterruptController>,
     slot: u32,
     config: ConfigSpace,
+    /// Where the guest reads the configuration spaces, once the bus has been attached.
+    pub(super) mirror: Option<Arc<Mirror>>,
     msix: MsixTable,
     config_vector: u16,
     ring_vectors: Vec<u16>,
@@ -74,6 +77,7 @@ impl PciFunction {
         let bar_address = halves(PCI_BARS.base).0 + slot * bar::SIZE;
         Self {
             config: ConfigSpace::new(virtio.device.kind(), bar_address),
+            mirror: None,
             msix: MsixTable::default(),
             config_vector: NO_VECTOR,
             ring_vectors: vec![NO_VECTOR; virtio.rings.len()],
@@ -91,7 +95,27 @@ impl PciFunction {
 
     pub(super) fn write_config(&mut self, offset: usize, data: &[u8]) {
         self.config.write(offset, data);
+        if offset < WINDOW_DATA.end
+            && offset + data.len() > WINDOW_DATA.start
+            && let Some((register, len)) = self.config.window()
+        {
+            let value = from_le(&self.config.bytes()[WINDOW_DATA]);
+            self.write(register, &value.to_le_bytes()[..len]);
+        }
         self.raise(Signals::default());
+    }
+
+    /// Reads of configuration space cause no exit, so the window is kept up to date instead.
+    fn update_window(&mut self) {
+        let Some((register, len)) = self.config.window() else {
+            return;
+        };
+        let value = &mut [0; 4][..len];
+        self.peek(register, value);
+        self.config.write(WINDOW_DATA.start, value);
+        if let Some(mirror) = &self.mirror {
+            mirror.update(self.slot as usize * SLOT_LEN + WINDOW_DATA.start, value);
+        }
     }
 
     /// Sends these interrupts, and any earlier ones that are no longer masked.
@@ -110,6 +134,7 @@ impl PciFunction {
                 .deliver(self.slot << 3, |msi| self.interrupts.send_msi(msi));
         }
         self.update_routes();
+        self.update_window();
     }
 
     fn update_routes(&mut self) {
@@ -145,7 +170,7 @@ impl PciFunction {
                 .selected_ring_vector()
                 .map_or(NO_VECTOR, |vector| *vector)
                 .into(),
-            bar::ISR => std::mem::take(&mut self.isr).into(),
+            bar::ISR => self.isr.into(),
             _ => shared_register(offset).map_or(0, |register| self.virtio.get(register).into()),
         }
     }
@@ -172,20 +197,29 @@ impl PciFunction {
         }
         shared_register(offset).map_or_else(Signals::default, |at| self.virtio.set(at, value))
     }
-}
 
-impl Registers for PciFunction {
-    fn read(&mut self, offset: usize, data: &mut [u8]) {
+    /// Reads from the BAR without acknowledging an interrupt.
+    fn peek(&mut self, offset: usize, data: &mut [u8]) {
         let past = |start: u32| offset - start as usize;
         match u32::try_from(offset).unwrap_or(u32::MAX) {
             bar::MSIX_PENDING.. => self.msix.read_pending(past(bar::MSIX_PENDING), data),
             bar::MSIX_TABLE.. => self.msix.read(past(bar::MSIX_TABLE), data),
-            bar::DEVICE.. => copy_from(&self.virtio.device.config(), past(bar::DEVICE), data),
+            bar::DEVICE.. => self.virtio.read_config(past(bar::DEVICE), data),
             field => {
                 for (word, at) in data.chunks_mut(4).zip([field, field + 4]) {
                     copy_from(&self.read_field(at).to_le_bytes(), 0, word);
                 }
             }
+        }
+    }
+}
+
+impl Registers for PciFunction {
+    fn read(&mut self, offset: usize, data: &mut [u8]) {
+        self.peek(offset, data);
+        if offset == bar::ISR as usize {
+            self.isr = 0;
+            self.update_window();
         }
     }
 
@@ -202,6 +236,7 @@ impl Registers for PciFunction {
             bar::DEVICE.. => {
                 let device = &mut self.virtio.device;
                 device.write_config(offset - bar::DEVICE as usize, data);
+                self.update_window();
             }
             field => {
                 for (word, at) in data.chunks(4).zip([field, field + 4]) {
@@ -225,9 +260,8 @@ impl Registers for PciFunction {
 
     fn restore(&mut self, state: Value) -> anyhow::Result<()> {
         let saved = Saved::deserialize(state)?;
-        self.config.write(0, &saved.config);
         anyhow::ensure!(
-            self.config.bytes() == saved.config
+            self.config.restore(&saved.config)
                 && self.ring_vectors.len() == saved.ring_vectors.len(),
             "the snapshot has another kind of PCI function here"
         );

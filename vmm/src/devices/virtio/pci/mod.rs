@@ -63,7 +63,9 @@ impl PciBus {
             0xff,
         )?);
         for (index, slot) in self.slots.iter().enumerate() {
-            mirror.update(index * SLOT_LEN, lock(&slot.function).config().bytes());
+            let mut function = lock(&slot.function);
+            mirror.update(index * SLOT_LEN, function.config().bytes());
+            function.mirror = Some(mirror.clone());
         }
         let pci = Arc::new(self);
         bus.mirrors.push(mirror.clone());
