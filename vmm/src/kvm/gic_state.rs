@@ -64,8 +64,8 @@ const ICH_LR0_EL2: u64 = encoding(3, 4, 12, 12, 0);
 const LIST_REGISTERS: u64 = 16;
 
 const GITS_CTLR: u64 = 0;
-/// IIDR; CBASER, which resets the next; CREADR; CWRITER; the device and collection BASERs.
-const GITS_REGISTERS: [u64; 6] = [0x4, 0x80, 0x90, 0x88, 0x100, 0x108];
+/// CBASER, which resets CREADR; IIDR; CREADR; CWRITER; the device and collection BASERs.
+const GITS_REGISTERS: [u64; 6] = [0x80, 0x4, 0x90, 0x88, 0x100, 0x108];
 
 /// The offsets of the words of an array that describe these interrupts.
 fn words(array: u64, bits: u64, first: u64, end: u64) -> impl Iterator<Item = u64> {

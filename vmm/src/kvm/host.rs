@@ -3,7 +3,7 @@
 use std::io;
 
 use kvm_bindings::{
-    KVM_CAP_ARM_PTRAUTH_ADDRESS, KVM_CAP_ARM_PTRAUTH_GENERIC, KVM_CAP_ARM_SVE,
+    KVM_API_VERSION, KVM_CAP_ARM_PTRAUTH_ADDRESS, KVM_CAP_ARM_PTRAUTH_GENERIC, KVM_CAP_ARM_SVE,
     KVM_CAP_ARM_VM_IPA_SIZE, KVM_CAP_MAX_VCPUS, kvm_create_device,
     kvm_device_type_KVM_DEV_TYPE_ARM_VGIC_V3,
 };
@@ -19,11 +19,16 @@ const KVM_CAP_ARM_EL2_E2H0: u32 = 241;
 const DEFAULT_IPA_BITS: u32 = 40;
 
 pub fn open() -> Result<Kvm, ProbeError> {
-    Kvm::new().map_err(|error| match error.errno() {
+    let kvm = Kvm::new().map_err(|error| match error.errno() {
         libc::ENOENT | libc::ENODEV | libc::ENXIO => ProbeError::NoKvm,
         libc::EACCES | libc::EPERM => ProbeError::NoPermission,
         _ => ProbeError::Kvm(error.into()),
-    })
+    })?;
+    if kvm.get_api_version() != KVM_API_VERSION.cast_signed() {
+        let cause = format!("it does not offer version {KVM_API_VERSION} of KVM's interface");
+        return Err(ProbeError::Kvm(io::Error::other(cause)));
+    }
+    Ok(kvm)
 }
 
 fn capability(kvm: &Kvm, number: u32) -> u32 {

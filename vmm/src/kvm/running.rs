@@ -36,8 +36,7 @@ impl Hardware {
         // KVM wants the GIC created before the vCPUs, and initialised after them.
         let count = config.machine_config.vcpu_count;
         let mut gic = Gic::create(vm.clone(), count as usize)?;
-        let vcpus = (0..count).map(|index| Vcpu::create(&vm, index, &config.nested));
-        let vcpus = vcpus.collect::<Result<Vec<_>>>()?;
+        let vcpus = Vcpu::create_all(&vm, count, &config.nested)?;
         gic.initialise(inventory)?;
         Ok(Self {
             vm,

@@ -60,9 +60,20 @@ pub struct Vcpu {
 }
 
 impl Vcpu {
-    pub fn create(vm: &Arc<Vm>, index: u32, nested: &Nested) -> Result<Self> {
-        let fd = vm.fd.create_vcpu(index.into());
-        let fd = fd.with_context(|| format!("KVM cannot create vCPU {index}"))?;
+    /// Some registers describe the whole machine, so all vCPUs exist before any is initialised.
+    pub fn create_all(vm: &Arc<Vm>, count: u32, nested: &Nested) -> Result<Vec<Self>> {
+        let create = |index: u32| {
+            let fd = vm.fd.create_vcpu(index.into());
+            fd.with_context(|| format!("KVM cannot create vCPU {index}"))
+        };
+        let fds = (0..count).map(create).collect::<Result<Vec<_>>>()?;
+        (0..)
+            .zip(fds)
+            .map(|(index, fd)| Self::initialise(vm, fd, index, nested))
+            .collect()
+    }
+
+    fn initialise(vm: &Arc<Vm>, fd: VcpuFd, index: u32, nested: &Nested) -> Result<Self> {
         let mut init = kvm_vcpu_init::default();
         vm.fd
             .get_preferred_target(&mut init)

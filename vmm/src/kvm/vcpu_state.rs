@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use kvm_bindings::{KVM_REG_SIZE_MASK, KVM_REG_SIZE_SHIFT, KVMIO, kvm_mp_state, kvm_vcpu_events};
 use vmm_sys_util::ioctl::{_IOC_READ, _IOC_WRITE, ioctl_expr, ioctl_with_mut_ptr};
 
-use super::vcpu::{SVE_LENGTHS, Vcpu, system_register};
+use super::vcpu::{SVE_LENGTHS, Vcpu, encoding, system_register};
 use crate::devices::from_le;
 use crate::snapshot::state::{PendingSError, VcpuState};
 
@@ -23,6 +23,11 @@ const COUNTERS: [u64; 2] = [CNTVCT_EL0, CNTPCT_EL0];
 
 fn register_len(id: u64) -> usize {
     1 << ((id & KVM_REG_SIZE_MASK) >> KVM_REG_SIZE_SHIFT).min(8)
+}
+
+/// Whether a register lies where the architecture keeps those that list the processor's features.
+fn is_identification(id: u64) -> bool {
+    id & !encoding(0, 7, 0, 15, 7) == system_register(3, 0, 0, 0, 0)
 }
 
 impl Vcpu {
@@ -80,6 +85,13 @@ impl Vcpu {
 
     /// Restores all but the counters, into a vCPU that has never run.
     pub fn restore(&self, state: &VcpuState) -> Result<()> {
+        // KVM decides by these how to treat the others.
+        let registers = state.registers.iter();
+        let (features, others): (Vec<_>, Vec<_>) =
+            registers.partition(|(id, _)| is_identification(*id));
+        for (id, words) in features {
+            self.write_words(*id, words)?;
+        }
         // Fresh from reset, the vCPU masks SErrors and runs no guest, so KVM leaves this pending.
         if let Some(PendingSError { syndrome }) = state.serror {
             let mut events = kvm_vcpu_events::default();
@@ -90,7 +102,7 @@ impl Vcpu {
                 .set_vcpu_events(&events)
                 .context("KVM refuses its pending SError")?;
         }
-        for (id, words) in &state.registers {
+        for (id, words) in others {
             if *id == SVE_LENGTHS {
                 ensure!(
                     self.read_words(*id)? == *words,
