@@ -7,6 +7,7 @@ use anyhow::{Result, anyhow, ensure};
 use clap::ValueEnum;
 use nestvm_protocol::{FpUse, Workload};
 
+use crate::copies::Copies;
 use crate::host::Host;
 use crate::meter::{Case, Meter};
 use crate::stack::{Launch, Launcher, Needs, StackArgs};
@@ -46,7 +47,7 @@ impl Bench {
         let launch = Launcher::new(&StackArgs::default(), &[depth])?.prepare_one(&needs)?;
         Ok(Self {
             equipment,
-            meter: Meter::boot(&launch, &[], &[])?,
+            meter: Meter::boot(&launch, &Copies::none(), &[])?,
             launch,
         })
     }

@@ -5,6 +5,7 @@
 
 mod bench;
 mod commands;
+mod copies;
 mod host;
 mod input;
 mod matrix;

@@ -6,6 +6,7 @@ use std::fmt;
 use anyhow::Result;
 use nestvm_protocol::{Blocks, Event, FpUse, Job, MARKS, Measurement, Request, Workload};
 
+use crate::copies::Copies;
 use crate::progress::{self, printable};
 use crate::results::{LevelCost, Run, window};
 use crate::stack::values::name;
@@ -55,10 +56,19 @@ pub struct Meter {
 }
 
 impl Meter {
-    /// Boots the stack, which carries out `first` and goes straight on to `cases`.
-    pub fn boot(launch: &Launch, first: &[Request], cases: &[&Case]) -> Result<Self> {
+    /// Boots the stack, which takes the copies and goes straight on to `cases`.
+    pub fn boot(launch: &Launch, copies: &Copies, cases: &[&Case]) -> Result<Self> {
         let jobs = Request::Measure(cases.iter().map(|case| case.job(launch)).collect());
-        let stack = Stack::boot(launch, &[first, &[jobs]].concat())?;
+        let stack = if let Some(preloaded) = copies.preloaded() {
+            Stack::boot(launch, &[preloaded, &[jobs]].concat())?
+        } else {
+            let (mut stack, copies) = (Stack::boot(launch, &[])?, copies.clone());
+            stack.feed(move |requests| {
+                copies.stream(requests)?;
+                Ok(requests.send(&jobs)?)
+            });
+            stack
+        };
         let wanted = cases.iter().flat_map(|case| case.variant.all_switches());
         stack.warn_of_missing_switches(&wanted.cloned().collect());
         Ok(Self {
@@ -147,11 +157,7 @@ impl Meter {
             bytes_per_op: workload::bytes_per_op(case.workload, case.blocks),
             command: (case.workload == Workload::Command).then(|| shell_words::join(words)),
             packages: packages.collect(),
-            vmm_binary: deepest
-                .vmm
-                .clone()
-                .path_mut()
-                .map(|path| path.display().to_string()),
+            vmm_binary: deepest.vmm.path().map(|path| path.display().to_string()),
             vmm_version: Some(printable(&measurement.vmm.version)),
             vmm_configuration: Some(measurement.vmm.configuration.clone()),
             machine: remote.map(|remote| remote.destination.clone()),

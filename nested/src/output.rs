@@ -6,6 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::signal::{SigSet, SigmaskHow};
 use tempfile::NamedTempFile;
 
 use crate::stop::Stop;
@@ -36,20 +37,24 @@ impl OutputFile {
             path.display()
         );
         let file = Self(path.canonicalize().or_else(|_| std::path::absolute(path))?);
-        file.staging().with_context(|| file.cannot_write())?;
+        if !file.is_stream() {
+            undisturbed(|| file.staging().map(drop)).with_context(|| file.cannot_write())?;
+        }
         Ok(file)
     }
 
     pub fn write(&self, contents: &str) -> Result<()> {
-        let write = || match self.staging()? {
-            None => fs::write(&self.0, contents),
-            Some(mut staging) => {
-                staging.write_all(contents.as_bytes())?;
-                staging.as_file().sync_all()?;
-                staging.persist(&self.0).map(drop).map_err(io::Error::from)
-            }
+        let replace = || {
+            let mut staging = self.staging()?;
+            staging.write_all(contents.as_bytes())?;
+            staging.as_file().sync_all()?;
+            staging.persist(&self.0).map(drop).map_err(io::Error::from)
         };
-        write().with_context(|| self.cannot_write())
+        let outcome = match self.is_stream() {
+            true => fs::write(&self.0, contents),
+            false => undisturbed(replace),
+        };
+        outcome.with_context(|| self.cannot_write())
     }
 
     /// Whether it is a device or a pipe, which must not be replaced.
@@ -57,17 +62,21 @@ impl OutputFile {
         self.0.metadata().is_ok_and(|existing| !existing.is_file())
     }
 
-    fn staging(&self) -> io::Result<Option<NamedTempFile>> {
-        if self.is_stream() {
-            return Ok(None);
-        }
+    fn staging(&self) -> io::Result<NamedTempFile> {
         tempfile::Builder::new()
             .permissions(Permissions::from_mode(0o666))
             .tempfile_in(self.0.parent().unwrap_or(&self.0))
-            .map(Some)
     }
 
     fn cannot_write(&self) -> String {
         format!("cannot write {}", self.0.display())
     }
+}
+
+/// Holds signals back, so that none ends the process while it has a staging file.
+fn undisturbed(work: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    let blocked_before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+    let outcome = work();
+    blocked_before.thread_set_mask()?;
+    outcome
 }

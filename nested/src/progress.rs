@@ -12,14 +12,22 @@ pub fn say(message: impl Display) {
 #[derive(Clone, Default)]
 pub struct Progress {
     pub quiet: bool,
-    /// Tells apart stacks that run side by side.
-    pub prefix: String,
+    /// Tells apart stacks that run side by side. Empty for a lone one.
+    pub label: String,
 }
 
 impl Progress {
     pub fn say(&self, message: impl Display) {
         if !self.quiet {
-            say(format_args!("{}{message}", self.prefix));
+            self.warn(message);
+        }
+    }
+
+    /// Speaks even when quiet.
+    pub fn warn(&self, message: impl Display) {
+        match self.label.as_str() {
+            "" => say(message),
+            label => say(format_args!("{label}: {message}")),
         }
     }
 }

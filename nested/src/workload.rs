@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use nestvm_protocol::{Blocks, SCRATCH_REGION_BYTES, STREAM_MESSAGE_BYTES, Workload};
 
 use crate::host::Host;
+use crate::stack::values::size;
 
 pub const MAX_QUEUE_DEPTH: u32 = 128;
 
@@ -78,16 +79,7 @@ pub fn blocks(workload: Workload, bytes: Option<u32>, queue_depth: Option<u32>) 
 
 /// Reads `--block-size`.
 pub fn block_size(text: &str) -> Result<u32, &'static str> {
-    let text = text.trim().to_ascii_lowercase();
-    let digits = text.trim_end_matches(char::is_alphabetic);
-    let shift = match &text[digits.len()..] {
-        "" | "b" => Some(0),
-        "k" | "kb" | "kib" => Some(10),
-        "m" | "mb" | "mib" => Some(20),
-        _ => None,
-    };
-    (digits.trim().parse::<u32>().ok().zip(shift))
-        .and_then(|(number, shift)| number.checked_mul(1 << shift))
+    size(text, &[("", 1), ("b", 1), ("k", 1 << 10), ("m", 1 << 20)])
         .filter(|bytes| (512..=SCRATCH_REGION_BYTES).contains(bytes) && bytes % 512 == 0)
         .ok_or("use a multiple of 512 bytes up to 8M, such as 4096, 64k or 1M")
 }

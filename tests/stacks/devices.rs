@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use crate::harness::{Invocation, arm64_build, assert_mentions, emulated, image, noise};
+use crate::pages::debians_16k_kernel;
 
 /// The files in which the guest sends the data back.
 const RETURNED: [&str; 2] = ["by_vsock", "by_network"];
@@ -13,7 +14,7 @@ struct Facts(String);
 
 impl Facts {
     /// Also checks the data that has been to the guest and back.
-    fn gather(vmm_flags: &str) -> Self {
+    fn gather(host_kernel: &Path, vmm_flags: &str) -> Self {
         let (scratch, data) = (tempfile::tempdir().unwrap(), noise(16 << 20));
         fs::write(scratch.path().join("data"), &data).unwrap();
         let here = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/stacks/devices");
@@ -23,6 +24,8 @@ impl Facts {
              sh host.sh {vmm_flags} >facts 2>log"
         );
         let printed = emulated("run --depth 0 --memory 1G")
+            .arg("--kernel")
+            .arg(host_kernel)
             .copy(arm64_build("nestvm-test-client"), "/bin/client")
             .copy(image("kernel"), "Image")
             .copy(image("initramfs"), "initramfs")
@@ -99,8 +102,8 @@ impl Facts {
     }
 }
 
-fn assert_devices_work(vmm_flags: &str, bus: &str) {
-    let facts = Facts::gather(vmm_flags);
+fn assert_devices_work(host_kernel: &Path, vmm_flags: &str, bus: &str) {
+    let facts = Facts::gather(host_kernel, vmm_flags);
     assert_mentions(facts.text("transport"), &[bus]);
     // Balloon, drives, interfaces, vsock, entropy.
     assert_eq!(
@@ -120,10 +123,15 @@ fn assert_devices_work(vmm_flags: &str, bus: &str) {
 
 #[test]
 fn every_device_works_on_mmio() {
-    assert_devices_work("", "virtio_mmio");
+    assert_devices_work(&image("kernel"), "", "virtio_mmio");
 }
 
 #[test]
 fn every_device_works_on_pci() {
-    assert_devices_work("--enable-pci", "pci0000:00");
+    assert_devices_work(&image("kernel"), "--enable-pci", "pci0000:00");
+}
+
+#[test]
+fn every_device_works_on_a_host_with_larger_pages_than_its_guest() {
+    assert_devices_work(&debians_16k_kernel(), "--enable-pci", "pci0000:00");
 }

@@ -10,6 +10,7 @@ mod harness;
 mod machine;
 mod matrix;
 mod measure;
+mod pages;
 mod report;
 mod run;
 mod selftests;

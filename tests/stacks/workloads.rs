@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use serde_json::Value;
+use sha2::{Digest, Sha256};
 
-use crate::harness::{Invocation, assert_mentions, emulated};
+use crate::harness::{Invocation, assert_mentions, emulated, noise};
 use crate::measure::rate;
 
 fn by_workload(words: &str) -> BTreeMap<String, Value> {
@@ -143,6 +144,18 @@ fn a_users_command_is_divided_by_its_operations_and_can_fail() {
         &measure("3").error(125),
         &["exit status: 3", "500+0 records"],
     );
+}
+
+#[test]
+fn a_copy_too_large_for_the_initrd_is_streamed() {
+    let here = tempfile::tempdir().unwrap();
+    let data = noise(17 << 20);
+    fs::write(here.path().join("data"), &data).unwrap();
+    let printed = emulated("measure --depth 1")
+        .copy(here.path().join("data"), "data")
+        .script("sha256sum data")
+        .error(0);
+    assert_mentions(&printed, &[&format!("{:x}", Sha256::digest(data))]);
 }
 
 #[test]

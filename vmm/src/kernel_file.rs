@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 
 use crate::boot::kernel;
+pub use crate::boot::kernel::page_bytes;
 pub use crate::boot::too_old_for_vhe_only;
 use crate::resources::open_sized;
 

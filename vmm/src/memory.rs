@@ -18,7 +18,7 @@ use crate::logger;
 const HUGE_PAGE: usize = 2 << 20;
 const THP_SWITCH: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
 
-fn host_page() -> usize {
+pub fn host_page() -> usize {
     // SAFETY: this only reads a constant.
     let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) };
     page.try_into().expect("Linux has a page size")

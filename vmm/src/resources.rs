@@ -12,7 +12,7 @@ use crate::config::{Balloon, Entropy, ImageType, VmConfig};
 use crate::devices::virtio::block::Disk;
 use crate::devices::virtio::net::Interface;
 use crate::logger;
-use crate::memory::Ram;
+use crate::memory::{Ram, host_page};
 use crate::socket::Listener;
 
 /// All that a VM needs from the host, KVM apart.
@@ -145,9 +145,11 @@ impl Opened {
         let machine = &config.machine_config;
         let mut ram = Ram::allocate(machine.mem_size_mib, machine.huge_pages)?;
         let images = boot::load(files, ram.bytes_mut())?;
-        if let Some(hint) = boot::el2_hint(&config.nested, &images, ram.bytes_mut()) {
-            logger::advise(&hint);
-        }
+        let hints = [
+            boot::el2_hint(&config.nested, &images, ram.bytes_mut()),
+            boot::pages_hint(&config.nested, &images, ram.bytes_mut(), host_page()),
+        ];
+        hints.iter().flatten().for_each(|hint| logger::advise(hint));
         Ok(Resources {
             images,
             ram,

@@ -57,7 +57,8 @@ fn main() -> ExitCode {
 fn print_capabilities() -> Result<()> {
     let probe = nestvm_vmm::host::probe();
     let probe = probe.map_err(|error| format!("{:#}", anyhow::Error::from(error)));
-    Ok(serde_json::to_writer(std::io::stdout(), &probe)?)
+    let answer = (probe, rustix::param::page_size());
+    Ok(serde_json::to_writer(std::io::stdout(), &answer)?)
 }
 
 fn serve(connect: fn() -> Result<Uplink>, directory: &Path) -> Result<()> {

@@ -1,16 +1,9 @@
 //! Starting other programs.
 
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Signal, set_parent_process_death_signal};
-
-pub fn end_with_this_thread(command: &mut Command) {
-    // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
-    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
-}
 
 /// The `program` in a directory that also holds its `loader` and its libraries.
 pub fn bundled(directory: &Path) -> Command {

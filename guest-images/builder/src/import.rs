@@ -13,6 +13,7 @@ use nestvm_vmm::kernel_file::KernelFile;
 use crate::cache::Cache;
 use crate::debian::{Suite, arm64_packages};
 use crate::digest::{self, Fields};
+use crate::pages::PageSize;
 use crate::{files, tool};
 
 /// A name that a kernel lacks is built in, or not needed by it.
@@ -39,6 +40,8 @@ pub struct Imported {
     pub release: String,
     /// A directory of modules, to be loaded in the order of their names.
     pub modules: Option<PathBuf>,
+    /// The size of its pages.
+    pub pages: PageSize,
 }
 
 /// Fetches Debian's stock arm64 kernel with its modules, for [`import_kernel`].
@@ -77,10 +80,11 @@ pub fn import_kernel(cache: &Cache, path: &Path) -> Result<Imported> {
             })
             .with_context(|| format!("cannot use the modules in {}", tree.display()))
     });
+    let unpacked = Some(entry.join("Image")).filter(|unpacked| unpacked.exists());
+    let image = unpacked.unwrap_or(path);
     Ok(Imported {
-        image: Some(entry.join("Image"))
-            .filter(|unpacked| unpacked.exists())
-            .unwrap_or(path),
+        pages: PageSize::of_image(&image)?,
+        image,
         modules: modules.transpose()?,
         release,
     })
@@ -159,6 +163,7 @@ mod tests {
         let at = |path: &str| root.path().join(path);
         let mut kernel = vec![0; 56];
         kernel[18] = 1;
+        kernel[24] = 0b1110;
         kernel.extend(b"ARM\x64\0\0\0\0Linux version 7.3.1+b-arm64 (a@b)");
         files::write(&at("boot/vmlinuz"), kernel)?;
         let cache = Cache::at(&at("cache"))?;
@@ -182,6 +187,7 @@ mod tests {
 
         let imported = import_kernel(&cache, &at("boot/vmlinuz"))?;
         assert_eq!(imported.image, at("boot/vmlinuz").canonicalize()?);
+        assert_eq!(imported.pages, PageSize::Kib64);
         let names = files::list(&imported.modules.unwrap(), |_| true)?;
         assert_eq!(
             names,

@@ -6,6 +6,12 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 const QUOTED_LINES: usize = 30;
+const FULL_DISK_WORDS: [&str; 2] = ["No space left on device", "Disk quota exceeded"];
+
+/// The line in which a tool met a full disk. Its other errors only follow from that.
+#[derive(Debug, thiserror::Error)]
+#[error("the disk is full; free some space or move NESTVM_CACHE, and run this again: {0}")]
+pub(crate) struct FullDisk(String);
 
 pub(crate) fn run(command: Command) -> Result<()> {
     run_watching(command, |_| false)
@@ -46,6 +52,10 @@ pub(crate) fn run_watching(
         }
     }
     let status = child.wait()?;
+    let is_full = |line: &&String| FULL_DISK_WORDS.iter().any(|words| line.contains(words));
+    if let Some(line) = said.iter().find(is_full).filter(|_| !status.success()) {
+        return Err(FullDisk(line.clone()).into());
+    }
     let quote = said[said.len().saturating_sub(QUOTED_LINES)..].join("\n");
     ensure!(status.success(), "{program} failed ({status}):\n{quote}");
     Ok(())

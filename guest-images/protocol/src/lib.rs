@@ -13,6 +13,7 @@ mod job;
 mod link;
 mod message;
 mod plan;
+mod process;
 
 pub use attachments::*;
 pub use initrd::{MODULES, PRELOADED_REQUESTS, write_initrd};
@@ -21,3 +22,4 @@ pub use link::{CHUNK_BYTES, ChunkReader, ChunkWriter, Receiver, Sender};
 pub use message::*;
 pub use nestvm_vmm::stats::TrapCounters;
 pub use plan::*;
+pub use process::end_with_this_thread;

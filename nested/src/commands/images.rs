@@ -19,7 +19,7 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The release; add -stock to leave out the nestvm series
+    /// The release; add -stock to leave out the nestvm series, then -16k or -64k for larger pages
     #[arg(long, value_name = "7.3|6.18", default_value_t)]
     kernel: Kernel,
     /// Use this tarball or directory instead of fetching the source
@@ -42,7 +42,7 @@ struct Paths {
 
 pub fn execute(command: Command) -> Result<()> {
     let (Command::Build(args) | Command::Path(args)) = command;
-    let Kernel::Built { release, series } = args.kernel else {
+    let Kernel::Built { spec, pages } = args.kernel else {
         bail!(
             "nestvm cannot build the kernel {}; use 7.3 or 6.18",
             args.kernel
@@ -50,12 +50,11 @@ pub fn execute(command: Command) -> Result<()> {
     };
     let cache = Cache::open()?;
     let spec = KernelSpec {
-        release,
-        series,
         source: args.kernel_source,
         patches: args.patch,
+        ..spec
     };
-    let kernel = nestvm_images::kernel(&cache, &spec)?;
+    let kernel = nestvm_images::kernel_with_pages(&cache, &spec, pages)?;
     let userland = nestvm_images::userland(&cache)?;
     let paths = Paths {
         kernel,

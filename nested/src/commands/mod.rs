@@ -12,6 +12,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+pub use run::CopyIn;
+
 use crate::progress;
 use crate::stop::{self, Stop};
 

@@ -10,6 +10,7 @@ mod ssh;
 use std::fmt;
 
 use anyhow::{Result, bail};
+use nestvm_images::PageSize;
 use nestvm_protocol::Network;
 use serde::Serialize;
 
@@ -112,6 +113,13 @@ impl Reach {
         let name = rustix::system::uname();
         let local = || format!("{:?} {:?}", name.release(), name.version());
         (self.remote.as_ref()).map_or_else(local, |remote| remote.kernel_build.clone())
+    }
+
+    /// The pages of the machine's own kernel.
+    pub fn pages(&self) -> PageSize {
+        let remote = self.remote.as_ref();
+        let bytes = remote.map_or_else(rustix::param::page_size, |remote| remote.page_bytes);
+        PageSize::of_bytes(bytes).unwrap_or_default()
     }
 
     /// Fails if `depth` is impossible, and returns a warning if it is unlikely to boot.

@@ -1,19 +1,18 @@
 //! The process that holds a whole stack.
 
 use std::fs::{self, File};
-use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
+use std::{io, thread};
 
 use anyhow::{Context, Result};
-use nestvm_protocol::{Plan, Request, Sender, write_initrd};
+use nestvm_protocol::{Plan, Request, Sender, end_with_this_thread, write_initrd};
 use rustix::io::Errno;
 use rustix::process::{
-    Pid, Signal, WaitOptions, getpid, kill_process_group, set_child_subreaper,
-    set_parent_process_death_signal, waitpgid,
+    Pid, Signal, WaitOptions, getpid, kill_process_group, set_child_subreaper, waitpgid,
 };
 use tempfile::TempDir;
 
@@ -63,7 +62,7 @@ impl HostProcess {
                 directory.path().join(ERRORS),
             ),
         };
-        let (mut link, far_end) = UnixStream::pair()?;
+        let (link, far_end) = UnixStream::pair()?;
         let stderr = File::create(&errors)?;
         let mut command = start.command;
         match start.answers_on_stdout {
@@ -75,8 +74,7 @@ impl HostProcess {
             .stdin(OwnedFd::from(far_end))
             .stderr(stderr)
             .process_group(0);
-        // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
-        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+        end_with_this_thread(&mut command);
         let child = command
             .spawn()
             .with_context(|| format!("cannot start {}", command.get_program().display()))?;
@@ -89,8 +87,9 @@ impl HostProcess {
             _directory: directory,
         };
         if let Some(mut input) = start.input {
-            // If the process has gone, the link's end reports it, with the cause.
-            let _ = io::copy(&mut input, &mut link);
+            let mut link = link.try_clone()?;
+            // A slow upload must not delay Ctrl-C. The link's end reports a failure, with its cause.
+            thread::spawn(move || io::copy(&mut input, &mut link));
         }
         Ok((process, link))
     }

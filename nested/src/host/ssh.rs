@@ -27,6 +27,8 @@ pub struct Remote {
     pub destination: String,
     pub cpus: usize,
     pub kernel_build: String,
+    /// Known only of an arm64 machine.
+    pub page_bytes: usize,
     temporary: PathBuf,
 }
 
@@ -61,14 +63,19 @@ pub fn choose(destination: &str, choice: HostChoice) -> Result<(Reach, Option<Re
              start-up files for logins without a terminal"
         );
     };
-    let remote = Remote {
+    let mut remote = Remote {
         destination: destination.into(),
         cpus: cpus.parse().unwrap_or(1),
         kernel_build: kernel_build.into(),
+        page_bytes: 0,
         temporary: temporary.into(),
     };
     let kvm = match machine {
-        "aarch64" => kvm::assess(remote.probe_kvm()?, boot_args, huge_pages),
+        "aarch64" => {
+            let probe;
+            (probe, remote.page_bytes) = remote.probe()?;
+            kvm::assess(probe, boot_args, huge_pages)
+        }
         _ => kvm::absent(&format!(
             "that machine is {}, not arm64",
             printable(machine)
@@ -90,7 +97,8 @@ pub fn choose(destination: &str, choice: HostChoice) -> Result<(Reach, Option<Re
 }
 
 impl Remote {
-    fn probe_kvm(&self) -> Result<kvm::Probe> {
+    /// What its KVM offers, and the size of its pages.
+    fn probe(&self) -> Result<(kvm::Probe, usize)> {
         let agent = nestvm_images::userland(&Cache::open()?)?.agent;
         let script = "file=$(mktemp) && cat >\"$file\" && chmod +x \"$file\" && \"$file\" probe; \
                       status=$?; rm -f \"$file\"; exit $status";

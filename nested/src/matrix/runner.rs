@@ -6,9 +6,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 use anyhow::{Error, Result};
-use nestvm_protocol::Request;
 
 use super::{Boot, Cell, Journal};
+use crate::copies::Copies;
 use crate::meter::Meter;
 use crate::results::Clock;
 use crate::stack::Launch;
@@ -25,23 +25,37 @@ pub struct Assignment {
 }
 
 pub struct Runner<'a> {
-    /// What every stack does before its cases.
-    pub first: &'a [Request],
-    pub clock: Clock,
+    copies: &'a Copies,
+    clock: Clock,
     /// The rounds that the user asked for.
-    pub repeat: Option<usize>,
-    pub journal: &'a Journal,
-    pub failures: Mutex<Failures>,
+    repeat: Option<usize>,
+    journal: &'a Journal,
+    failures: Mutex<Failures>,
 }
 
 #[derive(Default)]
-pub struct Failures {
+struct Failures {
     errors: Vec<Error>,
     /// The indices of the cells that are not to be tried again.
     cells: BTreeSet<usize>,
 }
 
-impl Runner<'_> {
+impl<'a> Runner<'a> {
+    pub fn new(
+        copies: &'a Copies,
+        clock: Clock,
+        repeat: Option<usize>,
+        journal: &'a Journal,
+    ) -> Self {
+        Self {
+            copies,
+            clock,
+            repeat,
+            journal,
+            failures: Mutex::default(),
+        }
+    }
+
     /// Measures every cell that can be, and returns what went wrong.
     pub fn run(self, assignments: &[Assignment]) -> Vec<Error> {
         thread::scope(|scope| {
@@ -102,18 +116,16 @@ impl Runner<'_> {
             if let Err(error) = self.measure(launch, &steps, &mut at_fault) {
                 let mut failures = self.failures();
                 failures.cells.extend(at_fault);
-                failures
-                    .errors
-                    .push(match launch.progress.prefix.strip_suffix(": ") {
-                        Some(label) => error.context(label.to_owned()),
-                        None => error,
-                    });
+                failures.errors.push(match launch.progress.label.as_str() {
+                    "" => error,
+                    label => error.context(label.to_owned()),
+                });
             }
         }
     }
 
     /// What is left to measure in these rounds, each with its round.
-    fn steps<'a>(&self, boot: &'a Boot, rounds: Range<usize>) -> Vec<(usize, &'a Cell)> {
+    fn steps<'b>(&self, boot: &'b Boot, rounds: Range<usize>) -> Vec<(usize, &'b Cell)> {
         let mut steps = Vec::new();
         for round in rounds {
             let is_due = |cell: &&Cell| {
@@ -137,7 +149,7 @@ impl Runner<'_> {
         at_fault: &mut Vec<usize>,
     ) -> Result<()> {
         let cases: Vec<_> = steps.iter().map(|(_, cell)| &cell.case).collect();
-        let mut meter = Meter::boot(launch, self.first, &cases)?;
+        let mut meter = Meter::boot(launch, self.copies, &cases)?;
         let whole_stack = at_fault.clone();
         for (round, cell) in steps {
             let (case, rounds) = (&cell.case, self.rounds(cell));

@@ -9,6 +9,7 @@ use nestvm_images::Cache;
 use nestvm_protocol::{Attachments, Disk, Plan, Root};
 
 use super::images;
+use super::kernels::Kernels;
 use super::layout::{Level, lay_out};
 use super::settings::{Description, LevelSettings, StackArgs};
 use super::values::Vmm;
@@ -60,6 +61,7 @@ pub struct Launcher {
     args: StackArgs,
     description: Description,
     stacks: Vec<Vec<Level>>,
+    kernels: Kernels,
 }
 
 impl Launcher {
@@ -76,6 +78,7 @@ impl Launcher {
             args: args.clone(),
             stacks: stacks.collect::<Result<_>>()?,
             description,
+            kernels: Kernels::default(),
         })
     }
 
@@ -125,11 +128,14 @@ impl Launcher {
     /// Each host that the user named, once it is known to suit every stack.
     pub fn hosts(&self) -> Result<Vec<Reach>> {
         // A mistyped path should not cost a kernel build first.
-        let mut levels = self
+        for (number, level) in self
             .stacks
             .iter()
-            .flat_map(|stack| stack.iter().enumerate());
-        levels.try_for_each(images::check)?;
+            .flat_map(|stack| stack.iter().enumerate())
+        {
+            self.kernels.check(number, level)?;
+            images::check(&level.vmm)?;
+        }
         let places = self.description.get(|settings| &settings.host);
         let places = places.unwrap_or(vec![Place::default()]);
         places.iter().map(|place| self.admit(place)).collect()
@@ -182,8 +188,11 @@ impl Launcher {
         };
         let words = label.split(|c: char| !c.is_alphanumeric());
         let folder: Vec<_> = words.filter(|word| !word.is_empty()).collect();
-        let l0 = (reach.host == Host::Emulator).then(|| images::kernel(&cache, &levels[0].kernel));
-        let (emulated_kernel, modules) = l0.transpose()?.unzip();
+        let l0 = (reach.host == Host::Emulator).then(|| self.kernels.get(&levels[0].kernel));
+        let l0 = l0.transpose()?;
+        let l0_pages = l0.as_ref().map_or_else(|| reach.pages(), |l0| l0.pages);
+        let kernels = self.kernels.of_guests(&levels[1..], l0_pages)?;
+        let (emulated_kernel, modules) = l0.map(|l0| (l0.image, l0.modules)).unzip();
         let timeout = self.description.get(|settings| &settings.timeout);
         Ok(Launch {
             reach: reach.clone(),
@@ -191,7 +200,7 @@ impl Launcher {
                 level: 0,
                 initramfs: userland.initramfs,
                 modules: modules.flatten(),
-                guests: images::guests(&cache, &levels[1..], needs)?,
+                guests: images::guests(&cache, &levels[1..], kernels, needs)?,
                 attachments,
                 check: None,
             },
@@ -207,10 +216,7 @@ impl Launcher {
             cache: cache.root().into(),
             progress: Progress {
                 quiet: self.args.quiet,
-                prefix: match label {
-                    "" => String::new(),
-                    _ => format!("{label}: "),
-                },
+                label: label.into(),
             },
         })
     }

@@ -3,6 +3,7 @@
 mod console;
 mod file;
 mod images;
+mod kernels;
 mod launch;
 mod layout;
 mod running;

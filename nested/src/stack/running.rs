@@ -1,6 +1,7 @@
 //! A stack that has been started.
 
 use std::path::PathBuf;
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
@@ -11,7 +12,7 @@ use nestvm_protocol::{Event, Receiver, Request, Sender, Switches};
 use super::Launch;
 use super::console::{ConsoleLogs, PANIC};
 use crate::host::HostProcess;
-use crate::progress::{self, Progress, printable};
+use crate::progress::{Progress, printable};
 use crate::stop::{self, Stop};
 
 /// How soon a signal or a time-out is noticed.
@@ -33,6 +34,7 @@ pub struct Stack {
     process: HostProcess,
     requests: Sender<Request>,
     events: crossbeam_channel::Receiver<io::Result<Event>>,
+    feeder: Option<JoinHandle<Result<()>>>,
     logs: ConsoleLogs,
     progress: Progress,
     depth: usize,
@@ -72,6 +74,7 @@ impl Stack {
             process,
             requests: Sender::new(link),
             events,
+            feeder: None,
             logs,
             progress: launch.progress.clone(),
             depth,
@@ -88,6 +91,19 @@ impl Stack {
         self.requests.clone()
     }
 
+    /// Has a thread `send` requests. If it fails for a cause on this machine, so does `poll`.
+    pub fn feed(&mut self, send: impl FnOnce(&Sender<Request>) -> Result<()> + Send + 'static) {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset};
+        let requests = self.requests();
+        self.feeder = Some(thread::spawn(move || {
+            send(&requests).or_else(|error| match error.downcast_ref().map(io::Error::kind) {
+                // A broken link has a better explanation on its way up.
+                Some(BrokenPipe | ConnectionReset) => Ok(()),
+                _ => Err(error),
+            })
+        }));
+    }
+
     /// Each level's kernel release, L0 first.
     pub fn kernels(&self) -> &[String] {
         &self.kernels
@@ -101,16 +117,14 @@ impl Stack {
     /// Tells the user of each hypervisor that will not do as `wanted` says.
     pub fn warn_of_missing_switches(&self, wanted: &Switches) {
         for (level, switches) in self.switches.iter().enumerate() {
-            let prefix = &self.progress.prefix;
             match switches {
-                Err(cause) => progress::say(format_args!(
-                    "{prefix}cannot switch the elision at L{level}: {}",
+                Err(cause) => self.progress.warn(format_args!(
+                    "cannot switch the elision at L{level}: {}",
                     printable(cause)
                 )),
                 Ok(present) => wanted.difference(present).for_each(|name| {
-                    progress::say(format_args!(
-                        "{prefix}L{level}'s kernel has no switch {name}"
-                    ));
+                    self.progress
+                        .warn(format_args!("L{level}'s kernel has no switch {name}"));
                 }),
             }
         }
@@ -128,6 +142,9 @@ impl Stack {
     /// Waits briefly for an event of the work itself, and deals with any other.
     pub fn poll(&mut self) -> Result<Option<Event>> {
         self.check()?;
+        if let Some(feeder) = self.feeder.take_if(|feeder| feeder.is_finished()) {
+            feeder.join().expect("it does not panic")?;
+        }
         let event = match self.events.recv_timeout(POLL) {
             Ok(event) => event.context("L0 sent a broken message")?,
             Err(RecvTimeoutError::Timeout) => return Ok(None),

@@ -66,7 +66,7 @@ pub struct LevelSettings {
     #[arg(skip)]
     #[serde(deserialize_with = "file::parsed")]
     pub sve_vl: Option<SveVl>,
-    /// A release with the nestvm series, one without (7.3-stock), Debian's, or an image [default: 7.3]
+    /// A release with the nestvm series, one without (7.3-stock), one with larger pages (7.3-64k), Debian's, or an image [default: 7.3]
     #[arg(long, value_name = "7.3|6.18|debian|IMAGE")]
     #[serde(deserialize_with = "file::parsed")]
     pub kernel: Option<Kernel>,

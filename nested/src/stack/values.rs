@@ -1,11 +1,11 @@
 //! Values that read the same on the command line and in a stack file.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
-use nestvm_images::Release;
+use nestvm_images::{KernelSpec, PageSize, Release};
 use nestvm_protocol::SveLength;
 use nestvm_vmm::config::MAX_VCPUS;
 
@@ -44,6 +44,18 @@ impl FromStr for Vcpus {
     }
 }
 
+/// A whole number times the scale of its unit, whose letter may be followed by `B` or `iB`.
+pub fn size(text: &str, scales: &[(&str, u32)]) -> Option<u32> {
+    let text = text.trim().to_ascii_lowercase();
+    let digits = text.trim_end_matches(char::is_alphabetic);
+    let unit = match &text[digits.len()..] {
+        unit @ ("kb" | "kib" | "mb" | "mib" | "gb" | "gib") => &unit[..1],
+        unit => unit,
+    };
+    let (_, scale) = scales.iter().find(|(name, _)| *name == unit)?;
+    Some(digits.trim().parse::<u32>().ok()?.saturating_mul(*scale))
+}
+
 /// A size in MiB, rounded up to whole huge pages.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Memory(pub u32);
@@ -52,17 +64,8 @@ impl FromStr for Memory {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let text = text.trim().to_ascii_lowercase();
-        let (digits, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-        let scale = match unit {
-            "" | "m" | "mb" | "mib" => Some(1),
-            "g" | "gb" | "gib" => Some(1024),
-            _ => None,
-        };
-        let (Ok(number), Some(scale)) = (digits.trim().parse::<u32>(), scale) else {
-            return Err("write a whole size such as 512, 512M or 2G".into());
-        };
-        match number.saturating_mul(scale) {
+        let mib = size(text, &[("", 1), ("m", 1), ("g", 1024)]);
+        match mib.ok_or("write a whole size such as 512, 512M or 2G")? {
             mib @ MIN_MEMORY_MIB..=MAX_MEMORY_MIB => Ok(Self(mib.next_multiple_of(2))),
             _ => Err(format!(
                 "use from {MIN_MEMORY_MIB}M to {}G; a plain number counts MiB",
@@ -114,10 +117,10 @@ impl FromStr for Timeout {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Kernel {
-    /// Built by nestvm, with its series or without.
+    /// Built by nestvm. A hypervisor gets larger pages if the level above has them.
     Built {
-        release: Release,
-        series: bool,
+        spec: KernelSpec,
+        pages: PageSize,
     },
     /// As Debian ships it.
     Debian,
@@ -126,12 +129,21 @@ pub enum Kernel {
 
 const STOCK_SUFFIX: &str = "-stock";
 
+impl Kernel {
+    /// With nestvm's series, or stock.
+    pub fn built(release: Release, series: bool, pages: PageSize) -> Self {
+        let spec = KernelSpec {
+            release,
+            series,
+            ..Default::default()
+        };
+        Self::Built { spec, pages }
+    }
+}
+
 impl Default for Kernel {
     fn default() -> Self {
-        Self::Built {
-            release: Release::default(),
-            series: true,
-        }
+        Self::built(Release::default(), true, PageSize::default())
     }
 }
 
@@ -139,12 +151,13 @@ impl FromStr for Kernel {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let stock = text.strip_suffix(STOCK_SUFFIX);
-        Ok(match stock.unwrap_or(text).parse() {
-            Ok(release) => Self::Built {
-                release,
-                series: stock.is_none(),
-            },
+        let mut sizes = PageSize::ALL.into_iter().rev();
+        let (name, pages) = sizes
+            .find_map(|pages| Some((text.strip_suffix(pages.suffix())?, pages)))
+            .unwrap_or_default();
+        let stock = name.strip_suffix(STOCK_SUFFIX);
+        Ok(match stock.unwrap_or(name).parse() {
+            Ok(release) => Self::built(release, stock.is_none(), pages),
             Err(_) if text == "debian" => Self::Debian,
             Err(_) => Self::Image(text.into()),
         })
@@ -154,11 +167,10 @@ impl FromStr for Kernel {
 impl fmt::Display for Kernel {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Built {
-                release,
-                series: true,
-            } => write!(out, "{release}"),
-            Self::Built { release, .. } => write!(out, "{release}{STOCK_SUFFIX}"),
+            Self::Built { spec, pages } => {
+                let stock = if spec.series { "" } else { STOCK_SUFFIX };
+                write!(out, "{}{stock}{}", spec.release, pages.suffix())
+            }
             Self::Debian => out.write_str("debian"),
             Self::Image(path) => path.display().fmt(out),
         }
@@ -197,6 +209,13 @@ impl Vmm {
     }
 
     /// The binary, if the user names it.
+    pub fn path(&self) -> Option<&Path> {
+        match self {
+            Self::Nestvm | Self::Qemu => None,
+            Self::Firecracker(path) | Self::CloudHypervisor(path) => Some(path),
+        }
+    }
+
     pub fn path_mut(&mut self) -> Option<&mut PathBuf> {
         match self {
             Self::Nestvm | Self::Qemu => None,
@@ -248,6 +267,9 @@ mod tests {
         for (text, built) in [
             ("7.3", true),
             ("7.3-stock", true),
+            ("6.18-64k", true),
+            ("7.3-stock-16k", true),
+            ("7.3-32k", false),
             ("./7.3", false),
             ("my-stock", false),
         ] {

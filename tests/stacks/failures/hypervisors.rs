@@ -49,7 +49,7 @@ fn with_mishap(level: usize, mishap: &str) -> String {
 
 #[test]
 fn a_killed_vmm_is_named_and_flushed_data_survives() {
-    for level in [0, 1] {
+    for level in [0, 1, 2] {
         let expected = format!("L{} failed: its VMM ended", level + 1);
         assert_mentions(&with_mishap(level, KILL_THE_VMM), &[&expected, "SIGKILL"]);
     }
@@ -57,7 +57,7 @@ fn a_killed_vmm_is_named_and_flushed_data_survives() {
 
 #[test]
 fn a_hypervisors_panic_is_not_blamed_on_its_guest() {
-    for level in [0, 1] {
+    for level in [0, 1, 2] {
         let expected = format!("L{level} failed: Kernel panic");
         assert_mentions(&with_mishap(level, PANIC), &[&expected]);
     }

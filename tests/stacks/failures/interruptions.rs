@@ -14,9 +14,18 @@ use crate::harness::{Invocation, assert_mentions, emulated, nestvm};
 
 #[test]
 fn an_interrupted_measurement_or_check_leaves_nothing() {
-    for words in ["measure --workload mmio --out result.json", "check fp"] {
+    let logs = tempfile::tempdir().unwrap();
+    let mut selftests = nestvm("check selftests --test host_sve --logs");
+    selftests.arg(logs.path());
+    for mut command in [
+        emulated("measure --depth 3 --workload mmio --out result.json"),
+        emulated("check fp --depth 3"),
+        emulated("check soak"),
+        nestvm("check faults --fault keep-owner-after-neon"),
+        selftests,
+    ] {
         let here = tempfile::tempdir().unwrap();
-        let mut nestvm = emulated(&format!("{words} --depth 3"))
+        let mut nestvm = command
             .current_dir(&here)
             .env("TMPDIR", here.path())
             .stderr(Stdio::piped())
@@ -28,11 +37,11 @@ fn an_interrupted_measurement_or_check_leaves_nothing() {
         kill_process(Pid::from_child(&nestvm), Signal::TERM).unwrap();
         let error = ending(nestvm, 143);
         assert_mentions(&error, &["interrupted"]);
-        if words == "check fp" {
+        if error.contains("logs/stack-") {
             take_log(&error);
         }
         assert!(rustix::process::test_kill_process(emulator).is_err());
-        assert_eq!(fs::read_dir(&here).unwrap().count(), 0, "{words}");
+        assert_eq!(fs::read_dir(&here).unwrap().count(), 0, "{command:?}");
     }
 }
 

@@ -98,6 +98,15 @@ pub fn release(image: &[u8]) -> Option<String> {
     })
 }
 
+/// The size of a page, from a raw kernel's header. One that does not say is taken to have 4 KiB.
+pub fn page_bytes(header: &[u8]) -> usize {
+    match field::<8>(header, 24).map(|flags| flags >> 1 & 3) {
+        Some(2) => 16 << 10,
+        Some(3) => 64 << 10,
+        _ => 4 << 10,
+    }
+}
+
 /// Whether a file is a kernel that needs no unpacking.
 pub fn is_raw(mut file: impl Read) -> io::Result<bool> {
     let prefix = read_prefix(&mut file)?;

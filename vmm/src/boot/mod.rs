@@ -98,6 +98,24 @@ pub fn el2_hint(nested: &Nested, images: &Images, ram: &[u8]) -> Option<String> 
     too_old_for_vhe_only(&kernel::release(&ram[images.kernel.clone()])?)
 }
 
+/// KVM hides the page sizes below its own from a guest hypervisor, whose KVM then does not start.
+pub fn pages_hint(
+    nested: &Nested,
+    images: &Images,
+    ram: &[u8],
+    host_page: usize,
+) -> Option<String> {
+    let page = kernel::page_bytes(&ram[images.kernel.clone()]);
+    (nested.el2 && page < host_page).then(|| {
+        format!(
+            "a kernel with {} KiB pages cannot run guests of its own on this host; use one with \
+             pages of at least {} KiB",
+            page >> 10,
+            host_page >> 10
+        )
+    })
+}
+
 /// A warning, if Linux of this release is too old for an EL2 that always has VHE.
 pub fn too_old_for_vhe_only(release: &str) -> Option<String> {
     let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse);

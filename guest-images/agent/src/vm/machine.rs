@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 use anyhow::{Context, Result};
 use nestvm_protocol::{
     COMMON_BOOT_ARGS, Entry, Fixtures, Guest, NESTED_BOOT_ARG, Plan, Transport, TrapCounters, Vmm,
-    VmmRecord, write_initrd,
+    VmmRecord, end_with_this_thread, write_initrd,
 };
 use nestvm_vmm::config::VmConfig;
 
@@ -91,7 +91,7 @@ impl Machine {
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .stderr(File::create(self.directory.join(VMM_ERRORS))?);
-        program::end_with_this_thread(&mut command);
+        end_with_this_thread(&mut command);
         Ok(command)
     }
 

@@ -15,7 +15,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use nestvm_protocol::{Event, Guest, Plan, Sender, TrapCounters};
 
-pub use crate::program::end_with_this_thread;
 pub use listener::Listener;
 pub use machine::Machine;
 

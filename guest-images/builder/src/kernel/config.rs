@@ -2,10 +2,13 @@
 
 use anyhow::{Result, ensure};
 
+use crate::pages::PageSize;
+
 /// A configuration fragment.
 pub(super) struct Config {
     lines: Vec<String>,
     excused: Vec<String>,
+    pub(super) pages: PageSize,
 }
 
 impl Config {
@@ -19,7 +22,19 @@ impl Config {
         Self {
             lines,
             excused: Vec::new(),
+            pages: PageSize::default(),
         }
+    }
+
+    /// The size also ends the kernel's release, so that results tell which one ran.
+    pub(super) fn with_pages(mut self, pages: PageSize) -> Self {
+        if pages != self.pages {
+            let option = |pages| format!("CONFIG_ARM64_{}K_PAGES=y", pages as u8);
+            self.lines.retain(|line| *line != option(self.pages));
+            let name = format!("CONFIG_LOCALVERSION=\"{}\"", pages.suffix());
+            self.lines.extend([option(pages), name]);
+        }
+        Self { pages, ..self }
     }
 
     /// Allows an option, named without `CONFIG_`, not to survive.

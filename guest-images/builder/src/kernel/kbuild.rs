@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::SystemTime;
 use std::{env, fs, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::config::Config;
 use super::tree::Tree;
@@ -75,9 +75,12 @@ pub(super) fn make_image(tree: &Tree, config: &Config, setup: &str, title: &str)
         let step = line.strip_prefix("  ");
         step.is_some_and(|step| step.starts_with(char::is_uppercase))
     })
-    .with_context(|| {
-        let dir = tree.dir().display();
-        format!("compilation failed in {dir} (removing it forces a clean build)")
+    .map_err(|error| match error.is::<tool::FullDisk>() {
+        true => error,
+        false => error.context(format!(
+            "compilation failed in {} (removing it forces a clean build)",
+            tree.dir().display()
+        )),
     })?;
     files::remove(&unfinished)
 }

@@ -22,6 +22,7 @@ use self::source::Source;
 use crate::cache::Cache;
 use crate::digest::Fields;
 use crate::files;
+use crate::pages::PageSize;
 use crate::release::Release;
 
 /// Which kernel to build. The default is the default release's pinned source with the series.
@@ -51,7 +52,12 @@ impl Default for KernelSpec {
 /// Returns the path of the kernel's arm64 `Image`, building it if it is not cached. The full
 /// configuration lies beside it, as `config`.
 pub fn kernel(cache: &Cache, spec: &KernelSpec) -> Result<PathBuf> {
-    let mut config = Config::new(include_str!("../../../kernel.config"));
+    kernel_with_pages(cache, spec, PageSize::default())
+}
+
+/// As [`kernel`], for any size of page. Each size has a build tree of its own.
+pub fn kernel_with_pages(cache: &Cache, spec: &KernelSpec, pages: PageSize) -> Result<PathBuf> {
+    let mut config = Config::new(include_str!("../../../kernel.config")).with_pages(pages);
     let mut patches = Vec::new();
     if spec.series {
         patches = patch::series(spec.release);
@@ -83,11 +89,16 @@ fn build(cache: &Cache, source: &Source, patches: &[Patch], config: &Config) -> 
     let entry = cache
         .entry(&format!("kernels/{}", inputs.key()), |staging, _| {
             kbuild::check_location(cache.root())?;
-            let tree = source.tree(cache)?;
+            let tree = source.tree(cache, config.pages)?;
             kbuild::recover(&tree)?;
             source.refresh(&tree)?;
             tree.set_patches(patches)?;
-            kbuild::make_image(&tree, config, &setup, &source.to_string())?;
+            kbuild::make_image(
+                &tree,
+                config,
+                &setup,
+                &format!("{source}{}", config.pages.suffix()),
+            )?;
             for (built, name) in [("arch/arm64/boot/Image", "Image"), (".config", "config")] {
                 files::write(&staging.join(name), files::read(&tree.linux().join(built))?)?;
             }

@@ -13,7 +13,8 @@ use super::*;
 use crate::release::Pin;
 use crate::{digest, tool};
 
-/// "Compiles" by copying, and logs it. The file `kill-NAME` kills make halfway through that object.
+/// "Compiles" by copying, and logs it. The file `kill-NAME` kills make halfway through that object,
+/// and `full-NAME` has the disk fill there.
 /// The sleeps outlast a tick of the file system's clock, as a real compiler does.
 const MAKEFILE: &str = "\
 .NOTPARALLEL:
@@ -28,6 +29,7 @@ olddefconfig:
 .SECONDEXPANSION:
 %.o: %.c $$(if $$(wildcard .$$@.cmd),,FORCE)
 \t@if [ -e kill-$* ]; then rm kill-$*; sleep 0.05; echo torn > $@; kill -9 $$PPID; exit; fi; \\
+\t if [ -e full-$* ]; then rm full-$*; sleep 0.05; echo torn > $@; cp $< /dev/full; exit 1; fi; \\
 \t if grep error $<; then exit 1; fi; \\
 \t cp $< $@; sleep 0.02; echo $< >> log; echo 'savedcmd := cp' > .$@.cmd
 ";
@@ -189,6 +191,27 @@ fn every_option_must_survive() -> Result<()> {
 }
 
 #[test]
+fn another_page_size_leaves_the_usual_tree_alone() -> Result<()> {
+    let fixture = Fixture::new()?;
+    let expected = "CONFIG_ARM64_64K_PAGES=y\nCONFIG_LOCALVERSION=\"-64k\"\n";
+    let known = format!("CONFIG_ARM64_4K_PAGES=y\n{expected}");
+    fs::write(fixture.directory().join("Kconfig"), known)?;
+    let source = Source::local(&fixture.cache, &fixture.directory())?;
+    let with = |pages| {
+        let config = Config::new("CONFIG_ARM64_4K_PAGES=y").with_pages(pages);
+        build(&fixture.cache, &source, &[], &config)
+    };
+    with(PageSize::Kib4)?;
+    let usual_log = fixture.in_tree("log")?;
+    fixture.work()?;
+
+    let config = with(PageSize::Kib64)?.with_file_name("config");
+    assert_eq!(fs::read_to_string(config)?, expected);
+    assert_eq!(fs::read_to_string(usual_log)?, "");
+    Ok(())
+}
+
+#[test]
 fn a_killed_build_resumes_and_trusts_no_torn_object() -> Result<()> {
     let fixture = Fixture::new()?;
     let source = fixture.tarball();
@@ -200,6 +223,29 @@ fn a_killed_build_resumes_and_trusts_no_torn_object() -> Result<()> {
     fixture.work()?;
 
     assert_eq!(fixture.build(&source, &[&a, &b])?, "A\nB\n");
+    assert_eq!(fixture.work()?, "b.c");
+    Ok(())
+}
+
+#[test]
+fn a_full_disk_is_named_in_one_line_and_the_build_resumes() -> Result<()> {
+    let fixture = Fixture::new()?;
+    let (source, patch) = (fixture.tarball(), edit("b.c", "b", "B"));
+    fixture.build(&source, &[])?;
+    fixture.work()?;
+    fs::write(fixture.in_tree("full-b")?, "")?;
+    let error = format!("{:#}", fixture.build(&source, &[&patch]).unwrap_err());
+    assert!(error.contains("the disk is full; free"), "{error}");
+    assert!(
+        !error.contains('\n') && !error.contains("removing"),
+        "{error}"
+    );
+    assert_eq!(
+        fs::read_dir(fixture.cache.root().join("kernels"))?.count(),
+        1
+    );
+
+    assert_eq!(fixture.build(&source, &[&patch])?, "a\nB\n");
     assert_eq!(fixture.work()?, "b.c");
     Ok(())
 }
@@ -347,7 +393,7 @@ fn an_export_is_the_unpatched_source_and_costs_no_rebuild() -> Result<()> {
     files::write(&fixture.in_tree("arch/.tool.cmd")?, "")?;
 
     let copy = fixture.dir.path().join("copy");
-    let tree = Source::local(&fixture.cache, &source)?.tree(&fixture.cache)?;
+    let tree = Source::local(&fixture.cache, &source)?.tree(&fixture.cache, PageSize::Kib4)?;
     tree.export(&["a.c".into(), "arch".into()], &copy)?;
     drop(tree);
     assert_eq!(fs::read_to_string(copy.join("a.c"))?, "a\n");

@@ -1,6 +1,7 @@
 //! `nestvm check faults`: the check of the check.
 
 use std::io::Write;
+use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -48,11 +49,12 @@ impl Fault {
     }
 
     fn build(self, release: Release) -> Result<PathBuf> {
-        let mut patch = tempfile::NamedTempFile::with_suffix(format!("-{}.patch", name(&self)))?;
+        // A file without a name cannot be left behind by an interrupted build.
+        let mut patch = tempfile::tempfile()?;
         patch.write_all(self.patch().as_bytes())?;
         let spec = KernelSpec {
             release,
-            patches: vec![patch.path().into()],
+            patches: vec![format!("/proc/self/fd/{}", patch.as_raw_fd()).into()],
             ..Default::default()
         };
         nestvm_images::kernel(&Cache::open()?, &spec)
@@ -108,7 +110,7 @@ pub fn execute(args: &Args) -> Result<bool> {
         let mut scenario = scenario::plain(&launcher, &[Variant::default()], CYCLES)?;
         scenario.launch.progress = Progress {
             quiet: args.quiet,
-            prefix: format!("{}: ", name(fault)),
+            label: name(fault),
         };
         Ok(scenario)
     };

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use nestvm_protocol::{FpUse, Workload};
 
+use crate::copies::Copies;
 use crate::meter::{Case, Meter};
 use crate::stack::{Launcher, Needs, StackArgs};
 use crate::variant::Variant;
@@ -55,7 +56,7 @@ pub fn execute(args: &Args) -> Result<bool> {
     };
 
     stop::catch_signals()?;
-    let mut meter = Meter::boot(&launch, &[], &[])?;
+    let mut meter = Meter::boot(&launch, &Copies::none(), &[])?;
     let (start, length) = (Instant::now(), Duration::from_mins(args.minutes.into()));
     let mut sizes = Vec::new();
     while sizes.len() <= SETTLING_ROUNDS || start.elapsed() < length {

@@ -5,7 +5,6 @@ use std::sync::LazyLock;
 use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use clap::builder::PossibleValue;
-use nestvm_images::{Cache, KernelSpec};
 use nestvm_protocol::{FpUse, SveLength, Workload};
 
 use super::Args;
@@ -78,7 +77,7 @@ pub fn check(args: &Args, stacks: &[Vec<Level>]) -> Result<()> {
     Ok(())
 }
 
-/// By depth, then workload, stack, kernel and variant. This builds any patched kernel.
+/// By depth, then workload, stack, kernel and variant.
 pub fn all(args: &Args, stacks: &[Vec<Level>], host: Host) -> Result<Vec<Cell>> {
     let names = args.patch.iter().filter_map(|path| path.file_name());
     let names: Vec<_> = names.map(|name| name.display().to_string()).collect();
@@ -162,14 +161,8 @@ fn levels_for(workload: Workload, stack: &[Level]) -> Vec<Level> {
 fn apply_patches(args: &Args, levels: &mut [Level]) -> Result<()> {
     let mut patched_any = false;
     for level in levels {
-        if let Kernel::Built { release, series } = level.kernel {
-            let spec = KernelSpec {
-                release,
-                series,
-                source: None,
-                patches: args.patch.clone(),
-            };
-            level.kernel = Kernel::Image(nestvm_images::kernel(&Cache::open()?, &spec)?);
+        if let Kernel::Built { spec, .. } = &mut level.kernel {
+            spec.patches.clone_from(&args.patch);
             patched_any = true;
         }
     }

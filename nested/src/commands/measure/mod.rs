@@ -10,10 +10,11 @@ use std::path::{Path, PathBuf};
 use std::{io, thread};
 
 use anyhow::{Context, Result, ensure};
-use nestvm_protocol::{FpUse, Request};
+use nestvm_protocol::FpUse;
 use sha2::{Digest, Sha256};
 
 use super::run::CopyIn;
+use crate::copies::Copies;
 use crate::host::{Host, Reach};
 use crate::matrix::{self, Assignment, Boot, Cell, Journal, Runner, Shard};
 use crate::output::{self, OutputFile};
@@ -93,10 +94,7 @@ pub fn execute(args: &Args) -> Result<()> {
     let launcher = Launcher::new(&args.stack, usual_depths)?;
     cells::check(args, launcher.stacks())?;
     let out = args.out.as_deref().map(OutputFile::new).transpose()?;
-    let mut copies = Vec::new();
-    for copy in &args.copy {
-        copies.extend(CopyIn::parse(copy)?.requests()?);
-    }
+    let copies = Copies::read(args.copy.iter().map(CopyIn::parse).collect::<Result<_>>()?)?;
 
     let hosts = launcher.hosts()?;
     let clock = clock(args, &launcher, &hosts)?;
@@ -114,13 +112,7 @@ pub fn execute(args: &Args) -> Result<()> {
     }
 
     stop::catch_signals()?;
-    let runner = Runner {
-        first: &copies,
-        clock,
-        repeat: args.repeat.map(usize::from),
-        journal: &journal,
-        failures: Default::default(),
-    };
+    let runner = Runner::new(&copies, clock, args.repeat.map(usize::from), &journal);
     let mut failures = runner.run(&assignments);
     // Of several failures, the last decides the exit status and the caller prints it.
     let last_failure = failures.pop();
@@ -202,7 +194,7 @@ fn assign(
 }
 
 /// Identifies the hosts' kernels, the images, the user's programs and the copies.
-fn inputs(assignments: &[Assignment], copies: &[Request]) -> Result<String> {
+fn inputs(assignments: &[Assignment], copies: &Copies) -> Result<String> {
     let mut digest = Sha256::new();
     let mut files = BTreeSet::new();
     for (_, launch) in assignments.iter().flat_map(|host| &host.boots) {
@@ -219,10 +211,6 @@ fn inputs(assignments: &[Assignment], copies: &[Request]) -> Result<String> {
             .and_then(|mut file| io::copy(&mut file, &mut digest))
             .with_context(|| format!("cannot read {}", path.display()))?;
     }
-    for copy in copies {
-        if let Request::Chunk(chunk) = copy {
-            digest.update(&chunk.0);
-        }
-    }
+    digest.update(copies.digest());
     Ok(format!("{:x}", digest.finalize()))
 }

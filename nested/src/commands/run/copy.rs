@@ -11,6 +11,7 @@ use nestvm_protocol::{ChunkReader, ChunkWriter, CopyTarget, Event, Request, Send
 use crate::progress::printable;
 use crate::stack::Stack;
 
+#[derive(Clone)]
 pub struct CopyIn {
     source: PathBuf,
     target: CopyTarget,
@@ -30,17 +31,7 @@ impl CopyIn {
         self.produce(|request| requests.send(&request))
     }
 
-    /// The whole copy, in memory.
-    pub fn requests(&self) -> Result<Vec<Request>> {
-        let mut requests = Vec::new();
-        self.produce(|request| {
-            requests.push(request);
-            Ok(())
-        })?;
-        Ok(requests)
-    }
-
-    fn produce(&self, mut send: impl FnMut(Request) -> io::Result<()>) -> Result<()> {
+    pub fn produce(&self, mut send: impl FnMut(Request) -> io::Result<()>) -> Result<()> {
         send(Request::CopyIn(self.target.clone()))?;
         ChunkWriter::stream(
             |chunk| send(Request::Chunk(chunk)),

@@ -7,7 +7,6 @@ mod terminal;
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
-use std::thread;
 
 use anyhow::{Result, ensure};
 use nestvm_protocol::{Event, Request, Run, Sender};
@@ -96,8 +95,7 @@ pub fn execute(args: Args) -> Result<u8> {
 }
 
 fn converse(stack: &mut Stack, copies: Vec<CopyIn>, run: Run) -> Result<u8> {
-    let requests = stack.requests();
-    let mut input = Some(thread::spawn(move || send(&copies, run, &requests)));
+    stack.feed(move |requests| send(&copies, run, requests));
     let output = Output::start();
     loop {
         match stack.poll()? {
@@ -106,33 +104,15 @@ fn converse(stack: &mut Stack, copies: Vec<CopyIn>, run: Run) -> Result<u8> {
             Some(_) => return Err(stack.out_of_turn()),
             None => output.check()?,
         }
-        if let Some(input) = input.take_if(|input| input.is_finished()) {
-            input.join().expect("it does not panic")?;
-        }
     }
 }
 
-/// Fails only for causes on this machine. A broken link has a better explanation on its way up.
 fn send(copies: &[CopyIn], run: Run, requests: &Sender<Request>) -> Result<()> {
     let is_terminal = run.terminal.is_some();
-    let outcome = (|| {
-        copies.iter().try_for_each(|copy| copy.send(requests))?;
-        requests.send(&Request::Run(run))?;
-        if is_terminal {
-            terminal::forward_resizes(requests.clone())?;
-        }
-        streams::forward_input(requests, is_terminal)
-    })();
-    let link_broke = |error: &anyhow::Error| {
-        use io::ErrorKind::{BrokenPipe, ConnectionReset};
-        let kind = error.downcast_ref().map(io::Error::kind);
-        matches!(kind, Some(BrokenPipe | ConnectionReset))
-    };
-    outcome.or_else(|error| {
-        if link_broke(&error) {
-            Ok(())
-        } else {
-            Err(error)
-        }
-    })
+    copies.iter().try_for_each(|copy| copy.send(requests))?;
+    requests.send(&Request::Run(run))?;
+    if is_terminal {
+        terminal::forward_resizes(requests.clone())?;
+    }
+    streams::forward_input(requests, is_terminal)
 }

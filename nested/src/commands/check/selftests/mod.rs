@@ -72,7 +72,7 @@ pub fn execute(args: &Args) -> Result<bool> {
         let mut launch = prepare(args.kernel, variant, place.level())?;
         launch.progress = Progress {
             quiet: args.quiet,
-            prefix: variant.map_or("stock: ".into(), |variant| format!("{variant}: ")),
+            label: variant.map_or("stock".into(), Variant::to_string),
         };
         let limit = args.limit.into();
         anyhow::Ok(Runner::new(launch, &programs, logs.join(directory), limit))
@@ -141,7 +141,7 @@ fn prepare(release: Release, variant: Option<&Variant>, depth: usize) -> Result<
     };
     stack.settings.host = Some(vec![HostChoice::Emulator.into()]);
     let levels = &mut stack.settings.levels;
-    levels.kernel = Some(Kernel::Built { release, series });
+    levels.kernel = Some(Kernel::built(release, series, Default::default()));
     levels.el2 = Some(El2::Vhe);
     levels.vcpus = Some(PROCESSORS);
     levels.boot_args = Some(format!("{BOOT_ARGS} {}", defaults.unwrap_or_default()));
