@@ -14,6 +14,7 @@ mod output;
 mod progress;
 mod results;
 mod stack;
+mod stdio;
 mod stop;
 mod variant;
 mod workload;

@@ -2,21 +2,20 @@
 
 use std::fs::{self, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{SigSet, SigmaskHow};
 use tempfile::NamedTempFile;
 
+use crate::stdio::Waiting;
 use crate::stop::Stop;
 
 pub fn print(bytes: impl AsRef<[u8]>) -> Result<()> {
-    let mut stdout = io::stdout().lock();
-    match stdout
-        .write_all(bytes.as_ref())
-        .and_then(|()| stdout.flush())
-    {
+    match Waiting(io::stdout().lock()).write_all(bytes.as_ref()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(Stop::OutputClosed.into()),
         outcome => outcome.context("cannot write to standard output"),
     }
@@ -26,13 +25,14 @@ pub fn json(value: &impl serde::Serialize) -> Result<String> {
     Ok(serde_json::to_string_pretty(value)? + "\n")
 }
 
+#[derive(PartialEq)]
 pub struct OutputFile(PathBuf);
 
 impl OutputFile {
     /// Fails now, rather than after the work, if `path` cannot be written.
     pub fn new(path: &Path) -> Result<Self> {
         ensure!(
-            !path.is_dir(),
+            !path.is_dir() && !path.as_os_str().as_bytes().ends_with(b"/"),
             "{} is a directory; name a file",
             path.display()
         );
@@ -46,20 +46,35 @@ impl OutputFile {
     pub fn write(&self, contents: &str) -> Result<()> {
         let replace = || {
             let mut staging = self.staging()?;
+            if let Ok(old) = self.0.metadata() {
+                staging.as_file().set_permissions(old.permissions())?;
+            }
             staging.write_all(contents.as_bytes())?;
             staging.as_file().sync_all()?;
             staging.persist(&self.0).map(drop).map_err(io::Error::from)
         };
-        let outcome = match self.is_stream() {
-            true => fs::write(&self.0, contents),
-            false => undisturbed(replace),
+        let outcome = if self.is_open_as(io::stdout()) {
+            return print(contents);
+        } else if self.is_open_as(io::stderr()) {
+            Waiting(io::stderr().lock()).write_all(contents.as_bytes())
+        } else if self.is_stream() {
+            fs::write(&self.0, contents)
+        } else {
+            undisturbed(replace)
         };
         outcome.with_context(|| self.cannot_write())
     }
 
-    /// Whether it is a device or a pipe, which must not be replaced.
+    /// Whether it is a device, a pipe or where a standard stream goes, which must not be replaced.
     pub fn is_stream(&self) -> bool {
         self.0.metadata().is_ok_and(|existing| !existing.is_file())
+            || self.is_open_as(io::stdout())
+            || self.is_open_as(io::stderr())
+    }
+
+    fn is_open_as(&self, stream: impl AsFd) -> bool {
+        let both = self.0.metadata().ok().zip(rustix::fs::fstat(stream).ok());
+        both.is_some_and(|(file, open)| (file.dev(), file.ino()) == (open.st_dev, open.st_ino))
     }
 
     fn staging(&self) -> io::Result<NamedTempFile> {

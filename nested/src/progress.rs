@@ -1,11 +1,12 @@
 //! Messages for the person waiting, on standard error.
 
 use std::fmt::Display;
-use std::io::{self, Write};
 
-/// Prints one line. A closed standard error is no reason to stop working.
+use crate::stdio::write_error_stream;
+
+/// Prints one line.
 pub fn say(message: impl Display) {
-    let _ = io::stderr().write_all(format!("nestvm: {message}\n").as_bytes());
+    write_error_stream(format!("nestvm: {message}\n").as_bytes());
 }
 
 /// Progress of one piece of work, which `--quiet` silences.

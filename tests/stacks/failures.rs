@@ -55,7 +55,7 @@ fn ending(nestvm: Child, status: i32) -> String {
 
 #[test]
 fn a_panic_names_its_level() {
-    for depth in [0, 2] {
+    for depth in [0, 3] {
         let error = emulated(&format!("run --depth {depth}"))
             .script("echo 1 >/proc/sys/vm/panic_on_oom; tail /dev/zero")
             .error(125);
@@ -80,7 +80,11 @@ fn a_level_that_cannot_start_is_named_with_its_vmms_reason() {
         .error(125);
     assert_mentions(
         &error,
-        &["L0 is up", "L1 failed", "takes 600 MiB in memory"],
+        &[
+            "L0 is up",
+            "L1 failed",
+            "takes 600 MiB in memory; raise --memory",
+        ],
     );
     take_log(&error);
 }

@@ -1,6 +1,7 @@
 //! `nestvm report`
 
-use std::fs;
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -157,4 +158,33 @@ fn a_file_that_cannot_be_used_is_refused_and_kept() {
         &["also an input"],
     );
     files.report("new.json").expect_status(0);
+}
+
+#[test]
+fn no_output_costs_another_or_opens_a_private_file() {
+    let files = Files::with(|_| ());
+    let log = files.0.path().join("log");
+    fs::write(&log, "kept\n").unwrap();
+    let appending = File::options().append(true).open(&log).unwrap();
+    files
+        .report("old.json --csv /dev/stdout")
+        .stdout(appending)
+        .expect_status(0);
+    assert_mentions(&files.read("log"), &["kept\n", "quantity", "amplification"]);
+
+    let error = files.report("old.json --csv out --html ./out").error(125);
+    assert_mentions(&error, &["two formats"]);
+
+    fs::set_permissions(&log, Permissions::from_mode(0o600)).unwrap();
+    files.report("old.json --csv log").expect_status(0);
+    assert!(!files.read("log").contains("kept"));
+    assert_eq!(log.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+}
+
+#[test]
+fn an_endless_file_is_refused_at_the_limit() {
+    assert_mentions(
+        &nestvm("report /dev/zero").error(125),
+        &["limit of 65536 KiB"],
+    );
 }

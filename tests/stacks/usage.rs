@@ -64,6 +64,16 @@ fn each_mistake_gets_its_cause_and_cure() {
             "measure --workload mmio --host emulator --real-time --depth 3",
             "stop at --depth 2",
         ),
+        ("measure --workload mmio --out new/", "name a file"),
+        (
+            "measure --workload mmio --patch absent",
+            "cannot read the patch",
+        ),
+        (
+            "measure --workload pagefault --kernel 7.3-64k --ops 9999",
+            "has 6451 pages",
+        ),
+        (&format!("run{}", " --disk a".repeat(25)), "at most 24"),
         ("measure --workload mmio --resume", "--out"),
         ("measure --workload mmio --ops 0", "--ops"),
         ("measure --workload mmio --fp sve --sve-vl off", "needs SVE"),

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 use crate::boot::kernel;
 pub use crate::boot::kernel::page_bytes;
@@ -10,7 +10,7 @@ pub use crate::boot::too_old_for_vhe_only;
 use crate::resources::open_sized;
 
 /// Ten times a distribution's kernel. Only what the kernel fills is ever touched.
-const MAX_LEN: usize = 1 << 30;
+pub const MAX_LEN: usize = 1 << 30;
 
 /// A kernel that the VMM would boot, given enough RAM.
 pub struct KernelFile {
@@ -24,7 +24,17 @@ impl KernelFile {
     /// Refuses what the VMM would, in the same words.
     pub fn read(path: &Path) -> Result<Self> {
         let mut space = vec![0; MAX_LEN];
-        let place = kernel::load(open_sized(path)?.0, &mut space)?;
+        let place = kernel::load(open_sized(path)?.0, &mut space).map_err(|error| {
+            match error.downcast() {
+                Ok(kernel::TooLarge(mib)) => {
+                    anyhow!(
+                        "it takes {mib} MiB in memory, and the limit is {}",
+                        MAX_LEN >> 20
+                    )
+                }
+                Err(error) => error,
+            }
+        })?;
         space.truncate(place.end);
         space.drain(..place.start);
         space.shrink_to_fit();
@@ -45,6 +55,14 @@ impl KernelFile {
 mod tests {
     use super::*;
     use crate::boot::samples;
+
+    #[test]
+    fn the_limit_is_named_since_no_setting_lifts_it() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, samples::image(2000 << 20)).unwrap();
+        let error = KernelFile::read(file.path()).err().unwrap().to_string();
+        assert_eq!(error, "it takes 2000 MiB in memory, and the limit is 1024");
+    }
 
     #[test]
     fn every_packaging_gives_the_raw_image() {

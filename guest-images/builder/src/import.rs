@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use nestvm_vmm::kernel_file::KernelFile;
+use nestvm_vmm::kernel_file::{KernelFile, MAX_LEN};
 
 use crate::cache::Cache;
 use crate::debian::{Suite, arm64_packages};
@@ -59,6 +59,11 @@ pub fn debian_kernel(cache: &Cache) -> Result<PathBuf> {
 /// `usr/lib/modules/RELEASE` at or above the file's directory.
 pub fn import_kernel(cache: &Cache, path: &Path) -> Result<Imported> {
     let path = path.canonicalize()?;
+    ensure!(
+        path.metadata()?.len() <= MAX_LEN as u64,
+        "it is over {} MiB, which no kernel is; a disk image goes to --rootfs",
+        MAX_LEN >> 20
+    );
     let digest = digest::of_file(&path)?;
     let entry = cache.entry(&format!("imported/{}", &digest[..24]), |staging, _| {
         let kernel = KernelFile::read(&path)?;

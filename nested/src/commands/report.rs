@@ -7,6 +7,8 @@ use anyhow::{Result, ensure};
 use crate::output::{self, OutputFile};
 use crate::results::{Results, csv, gate, html, plot, tables};
 
+type Render = fn(&[Results]) -> Result<String>;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Result files, from `measure --out`
@@ -38,20 +40,32 @@ fn percentage(text: &str) -> Result<f64, &'static str> {
 
 /// Returns the exit status.
 pub fn execute(args: &Args) -> Result<u8> {
-    for out in args
-        .html
-        .iter()
-        .chain(&args.csv)
-        .chain(&args.svg)
-        .filter_map(|out| out.canonicalize().ok())
-    {
+    let renderers: [(_, Render); 3] = [
+        (&args.html, html::render),
+        (&args.svg, plot::overview),
+        (&args.csv, csv::render),
+    ];
+    let mut outputs = Vec::new();
+    for (out, render) in renderers {
+        let Some(out) = out else { continue };
         let mut inputs = args.files.iter().chain(&args.baseline);
-        let is_input = inputs.any(|input| input.canonicalize().is_ok_and(|input| input == out));
+        let is_input = inputs.any(|input| {
+            input
+                .canonicalize()
+                .is_ok_and(|input| out.canonicalize().is_ok_and(|out| input == out))
+        });
         ensure!(
             !is_input,
             "{} is also an input; write to another file",
             out.display()
         );
+        let file = OutputFile::new(out)?;
+        ensure!(
+            file.is_stream() || outputs.iter().all(|(other, _)| *other != file),
+            "{} is named for two formats; give each its own file",
+            out.display()
+        );
+        outputs.push((file, render));
     }
     let files = args
         .files
@@ -62,14 +76,8 @@ pub fn execute(args: &Args) -> Result<u8> {
         .map(|(baseline, limit)| gate::judge(&files, &Results::read(baseline)?, limit))
         .transpose()?;
 
-    if let Some(path) = &args.html {
-        OutputFile::new(path)?.write(&html::render(&files)?)?;
-    }
-    if let Some(path) = &args.svg {
-        OutputFile::new(path)?.write(&plot::overview(&files)?)?;
-    }
-    if let Some(path) = &args.csv {
-        OutputFile::new(path)?.write(&csv::render(&files)?)?;
+    for (file, render) in outputs {
+        file.write(&render(&files)?)?;
     }
     output::print(tables::render(&files))?;
     let Some(verdict) = verdict else { return Ok(0) };

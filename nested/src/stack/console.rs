@@ -93,6 +93,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_flood_keeps_only_its_end() {
+        let cache = tempfile::tempdir().unwrap();
+        let mut logs = ConsoleLogs::create(Some(cache.path()), cache.path(), 0).unwrap();
+        for letter in b'a'..=b'c' {
+            let log = File::options().append(true).open(logs.path(0)).unwrap();
+            log.set_len(MAX_LOG_BYTES + 1).unwrap();
+            logs.append(0, &[letter]).unwrap();
+        }
+        assert_eq!(fs::read(logs.path(0)).unwrap(), b"c");
+        assert_eq!(fs::read_dir(&cache).unwrap().count(), 2);
+    }
+
+    #[test]
     fn a_panic_is_seen_byte_by_byte_and_its_log_can_be_kept() {
         let cache = tempfile::tempdir().unwrap();
         let mut logs = ConsoleLogs::create(None, cache.path(), 2).unwrap();

@@ -35,6 +35,7 @@ struct StackFile {
     vcpus: Option<Vcpus>,
     #[serde(deserialize_with = "parsed")]
     memory: Option<Memory>,
+    #[serde(deserialize_with = "el2")]
     el2: Option<El2>,
     #[serde(deserialize_with = "parsed_list")]
     sve_vl: Option<Vec<SveVl>>,
@@ -143,6 +144,16 @@ pub fn parsed<'de, D: Deserializer<'de>, T: FromStr<Err = String>>(
         .map_err(D::Error::custom)
 }
 
+/// Also takes `true` and `false`, as the VMM's configuration does.
+pub fn el2<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<El2>, D::Error> {
+    match Value::deserialize(deserializer)? {
+        Value::Boolean(is_on) => Ok(is_on.then_some(El2::Vhe)),
+        kind => El2::deserialize(kind)
+            .map(Some)
+            .map_err(|_| D::Error::custom(r#"write "vhe" or "e2h0""#)),
+    }
+}
+
 fn parsed_list<'de, D: Deserializer<'de>, T: FromStr<Err = String>>(
     deserializer: D,
 ) -> Result<Option<Vec<T>>, D::Error> {
@@ -217,6 +228,13 @@ mod tests {
     }
 
     #[test]
+    fn el2_may_be_a_switch() {
+        let with = |line| levels(&format!("[level.1]\n{line}"));
+        assert_eq!(with("el2 = true"), with("el2 = 'vhe'"));
+        assert_eq!(with("el2 = false"), with(""));
+    }
+
+    #[test]
     fn options_win_over_the_file() {
         let mut description = parse(SAMPLE, Path::new("")).unwrap();
         description.options.levels.memory = Some(Memory(128));
@@ -243,6 +261,7 @@ mod tests {
             ("[level.1]\n\nvcpu = 2", ["line 3", "did you mean `vcpus`?"]),
             ("memory = \"lots\"", ["line 1", "512M or 2G"]),
             ("vcpus = null\nmemroy = 512", ["line 2", "`memory`?"]),
+            ("\nel2 = 2", ["line 2", "e2h0"]),
             ("depth = []", ["line 1", "empty"]),
             ("[level.99]", ["[level.99]", "0 to 8"]),
             ("format = 2\nnew_key = 1", ["format = 1", "upgrade"]),

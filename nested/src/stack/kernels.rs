@@ -4,13 +4,14 @@ use std::cell::RefCell;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use nestvm_images::{Cache, Imported, PageSize, import_kernel};
 use nestvm_protocol::Entry;
 use nestvm_vmm::kernel_file::too_old_for_vhe_only;
 
 use super::Level;
 use super::values::Kernel;
+use crate::host::{Host, Reach};
 use crate::progress;
 
 #[derive(Clone)]
@@ -18,7 +19,7 @@ pub struct Bootable {
     /// A raw `Image`.
     pub image: PathBuf,
     pub modules: Option<PathBuf>,
-    pub pages: PageSize,
+    pages: PageSize,
     /// Empty unless it was built elsewhere.
     release: String,
 }
@@ -39,9 +40,14 @@ impl Kernels {
         Ok(())
     }
 
-    /// The kernels of L1 and the levels below, on a host with the pages `above`.
-    pub fn of_guests(&self, guests: &[Level], mut above: PageSize) -> Result<Vec<Bootable>> {
-        let kernel = |(number, level): (usize, &Level)| {
+    /// Each level's kernel, L0 first, on `host`. This builds none.
+    pub fn choose(&self, host: &Reach, levels: &[Level]) -> Result<Vec<Kernel>> {
+        let mut above = match host.host {
+            Host::Kvm => host.pages(),
+            Host::Emulator => self.pages(&levels[0].kernel)?,
+        };
+        let mut chosen = vec![levels[0].kernel.clone()];
+        for (number, level) in levels.iter().enumerate().skip(1) {
             // KVM shadows a guest hypervisor's page tables only if it can map each page by itself.
             let smallest = match level.entry {
                 Entry::El1 => PageSize::Kib4,
@@ -51,19 +57,24 @@ impl Kernels {
             if let Kernel::Built { pages, .. } = &mut kernel {
                 *pages = smallest.max(*pages);
             }
-            let bootable = self.get(&kernel)?;
-            if bootable.pages < smallest {
-                bail!(
-                    "L{number} cannot be a hypervisor: the kernel {kernel} has {} pages, and KVM \
-                     needs them as large as L{}'s, {above}; use such a kernel, or --kernel 7.3",
-                    bootable.pages,
-                    number - 1
-                );
-            }
-            above = bootable.pages;
-            Ok(bootable)
-        };
-        (1..).zip(guests).map(kernel).collect()
+            above = self.pages(&kernel)?;
+            ensure!(
+                above >= smallest,
+                "L{number} cannot be a hypervisor: the kernel {kernel} has {above} pages, and KVM \
+                 needs them as large as L{}'s, {smallest}; use such a kernel, or --kernel 7.3",
+                number - 1
+            );
+            chosen.push(kernel);
+        }
+        Ok(chosen)
+    }
+
+    /// This builds no kernel.
+    pub fn pages(&self, kernel: &Kernel) -> Result<PageSize> {
+        match kernel {
+            Kernel::Built { pages, .. } => Ok(*pages),
+            _ => Ok(self.get(kernel)?.pages),
+        }
     }
 
     pub fn get(&self, kernel: &Kernel) -> Result<Bootable> {
@@ -115,26 +126,16 @@ fn users_image(cache: &Cache, path: &Path) -> Result<Imported> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::host::{self, HostChoice};
     use crate::stack::layout::lay_out;
 
     #[test]
     fn built_hypervisors_take_on_the_hosts_pages() {
-        let bootable = |name: &str, pages| {
-            let bootable = Bootable {
-                image: name.into(),
-                modules: None,
-                pages,
-                release: String::new(),
-            };
-            (name.parse().unwrap(), bootable)
-        };
-        let kernels = Kernels(RefCell::new(vec![
-            bootable("7.3", PageSize::Kib4),
-            bootable("7.3-64k", PageSize::Kib64),
-        ]));
-        let levels = lay_out(vec![Default::default(); 3], &Default::default()).unwrap();
-        let chosen = kernels.of_guests(&levels, PageSize::Kib64).unwrap();
-        let names: Vec<_> = chosen.iter().map(|kernel| &kernel.image).collect();
-        assert_eq!(names, ["7.3-64k", "7.3-64k", "7.3"].map(Path::new));
+        let mut levels = lay_out(vec![Default::default(); 4], &Default::default()).unwrap();
+        levels[0].kernel = "7.3-64k".parse().unwrap();
+        let (emulator, _) = host::choose(HostChoice::Emulator);
+        let chosen = Kernels::default().choose(&emulator, &levels).unwrap();
+        let names: Vec<_> = chosen.iter().map(Kernel::to_string).collect();
+        assert_eq!(names, ["7.3-64k", "7.3-64k", "7.3-64k", "7.3"]);
     }
 }

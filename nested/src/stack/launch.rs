@@ -68,6 +68,18 @@ impl Launcher {
     pub fn new(args: &StackArgs, default_depths: &[usize]) -> Result<Self> {
         let description = Description::read(args)?;
         let depths = description.depths().unwrap_or(default_depths.to_vec());
+        let deepest = depths.iter().max().copied().unwrap_or_default();
+        if description.options.depth.is_none() {
+            for level in description
+                .file_levels
+                .keys()
+                .filter(|level| **level > deepest)
+            {
+                progress::say(format_args!(
+                    "[level.{level}] is ignored: the file's depth is {deepest}"
+                ));
+            }
+        }
         let vmms = description.get(|settings| &settings.vmm);
         let vmms = vmms.unwrap_or(vec![Vmm::default()]);
         let stacks = depths
@@ -85,6 +97,10 @@ impl Launcher {
     /// Each stack's levels, shallowest stack first.
     pub fn stacks(&self) -> &[Vec<Level>] {
         &self.stacks
+    }
+
+    pub fn kernels(&self) -> &Kernels {
+        &self.kernels
     }
 
     pub fn only_stack(&self) -> Result<&[Level]> {
@@ -177,6 +193,7 @@ impl Launcher {
             !attaches || reach.host != Host::Kvm || levels.len() > 1,
             "depth 0 is this machine, which keeps its own disks and network; use --depth 1"
         );
+        let kernels = self.kernels.choose(reach, levels)?;
         let cache = Cache::open()?;
         let userland = nestvm_images::userland(&cache)?;
         let network = needs.network.as_ref().map(|_| reach.host.network());
@@ -188,10 +205,10 @@ impl Launcher {
         };
         let words = label.split(|c: char| !c.is_alphanumeric());
         let folder: Vec<_> = words.filter(|word| !word.is_empty()).collect();
-        let l0 = (reach.host == Host::Emulator).then(|| self.kernels.get(&levels[0].kernel));
+        let l0 = (reach.host == Host::Emulator).then(|| self.kernels.get(&kernels[0]));
         let l0 = l0.transpose()?;
-        let l0_pages = l0.as_ref().map_or_else(|| reach.pages(), |l0| l0.pages);
-        let kernels = self.kernels.of_guests(&levels[1..], l0_pages)?;
+        let guest_kernels = kernels[1..].iter().map(|kernel| self.kernels.get(kernel));
+        let guest_kernels = guest_kernels.collect::<Result<_>>()?;
         let (emulated_kernel, modules) = l0.map(|l0| (l0.image, l0.modules)).unzip();
         let timeout = self.description.get(|settings| &settings.timeout);
         Ok(Launch {
@@ -200,7 +217,7 @@ impl Launcher {
                 level: 0,
                 initramfs: userland.initramfs,
                 modules: modules.flatten(),
-                guests: images::guests(&cache, &levels[1..], kernels, needs)?,
+                guests: images::guests(&cache, &levels[1..], guest_kernels, needs)?,
                 attachments,
                 check: None,
             },

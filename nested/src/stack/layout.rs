@@ -14,6 +14,9 @@ const HYPERVISOR_MIB: u32 = 192;
 /// Room for another VMM, which every level above its guest holds and passes on.
 const OTHER_VMM_MIB: u32 = 192;
 
+/// What nestvm's own words leave of the kernel's 2047 bytes.
+const MAX_BOOT_ARGS_BYTES: usize = 1952;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Level {
     pub kernel: Kernel,
@@ -32,12 +35,27 @@ pub fn lay_out(settings: Vec<LevelSettings>, last_vmm: &Vmm) -> Result<Vec<Level
     for (number, settings) in settings.into_iter().enumerate().rev() {
         let level = around(levels.first(), settings, last_vmm)
             .with_context(|| format!("L{number} cannot hold L{}", number + 1))?;
+        check_boot_args(&level.boot_args)
+            .with_context(|| format!("L{number}'s boot arguments cannot be used"))?;
         levels.insert(0, level);
     }
     if *last_vmm != Vmm::Nestvm {
         check_other_vmm(&levels)?;
     }
     Ok(levels)
+}
+
+fn check_boot_args(text: &str) -> Result<()> {
+    ensure!(
+        text.len() <= MAX_BOOT_ARGS_BYTES,
+        "they have {} bytes; shorten them to {MAX_BOOT_ARGS_BYTES}",
+        text.len()
+    );
+    ensure!(
+        text.contains("rdinit=") || text.split_whitespace().all(|word| word != "--"),
+        "words after `--` would go to init, which is nestvm's agent; leave them out"
+    );
+    Ok(())
 }
 
 fn check_other_vmm(levels: &[Level]) -> Result<()> {
@@ -134,6 +152,22 @@ mod tests {
             assert_eq!(pair[0].sve, SveLength::Bits(512));
         }
         assert_eq!((levels[3].memory_mib, levels[3].entry), (8192, Entry::El1));
+    }
+
+    #[test]
+    fn boot_arguments_must_leave_room_for_the_agents() {
+        let with = |text: &str| levels(&["", &format!("boot_args = '{text}'")]);
+        with(&"a".repeat(MAX_BOOT_ARGS_BYTES)).unwrap();
+        for (text, cure) in [
+            ("a".repeat(2000), "shorten"),
+            ("ro -- single".into(), "leave"),
+        ] {
+            let message = format!("{:#}", with(&text).unwrap_err());
+            assert!(
+                message.starts_with("L1's") && message.contains(cure),
+                "{message}"
+            );
+        }
     }
 
     #[test]

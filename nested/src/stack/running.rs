@@ -11,6 +11,7 @@ use nestvm_protocol::{Event, Receiver, Request, Sender, Switches};
 
 use super::Launch;
 use super::console::{ConsoleLogs, PANIC};
+use super::values::Kernel;
 use crate::host::HostProcess;
 use crate::progress::{Progress, printable};
 use crate::stop::{self, Stop};
@@ -22,6 +23,9 @@ const POLL: Duration = Duration::from_millis(50);
 const PANIC_GRACE: Duration = Duration::from_secs(15);
 
 const PANIC_PAUSE: Duration = Duration::from_secs(3);
+
+/// Twice as long as an emulated L3 takes to boot.
+const OVERDUE: Duration = Duration::from_mins(1);
 
 struct Panic {
     level: usize,
@@ -41,6 +45,10 @@ pub struct Stack {
     started: Instant,
     timeout: Option<Duration>,
     panic: Option<Panic>,
+    /// For each level, whether its kernel is a file of the user's.
+    is_foreign: Vec<bool>,
+    /// When the latest level came up, until the next has been called overdue.
+    waiting_since: Option<Instant>,
     kernels: Vec<String>,
     switches: Vec<Result<Switches, String>>,
 }
@@ -81,6 +89,12 @@ impl Stack {
             started: Instant::now(),
             timeout: launch.timeout,
             panic: None,
+            is_foreign: launch
+                .levels
+                .iter()
+                .map(|level| matches!(level.kernel, Kernel::Image(_)))
+                .collect(),
+            waiting_since: Some(Instant::now()),
             kernels: Vec::new(),
             switches: Vec::new(),
         })
@@ -102,6 +116,16 @@ impl Stack {
                 _ => Err(error),
             })
         }));
+    }
+
+    /// Waits until all of that is sent. Meanwhile the work must have nothing to say.
+    pub fn finish_feeding(&mut self) -> Result<()> {
+        while self.feeder.is_some() {
+            if self.poll()?.is_some() {
+                return Err(self.out_of_turn());
+            }
+        }
+        Ok(())
     }
 
     /// Each level's kernel release, L0 first.
@@ -160,6 +184,7 @@ impl Stack {
                     "L{level} is up after {seconds:.1} s (Linux {kernel})"
                 ));
                 self.kernels.push(kernel);
+                self.waiting_since = Some(Instant::now());
             }
             Event::Switchable { level, switches }
                 if level == self.switches.len() && level < self.depth =>
@@ -201,6 +226,12 @@ impl Stack {
 
     /// Fails once the stack should end: on a signal or a time-out.
     pub fn check(&mut self) -> Result<()> {
+        let is_overdue = self
+            .waiting_since
+            .take_if(|since| since.elapsed() > OVERDUE);
+        if let Some(advice) = is_overdue.and_then(|_| self.advice_on_silence()) {
+            self.progress.warn(advice);
+        }
         let expired = self.timeout.filter(|limit| self.started.elapsed() > *limit);
         let Some(stop) = stop::check().err().or(expired.map(Stop::TimedOut)) else {
             return Ok(());
@@ -209,8 +240,23 @@ impl Stack {
             up if up > self.depth => (self.depth, "working"),
             booting => (booting, "booting"),
         };
-        let message = format!("{stop} while L{level} was {state}{}", self.keep_logs(level));
+        let advice = self
+            .advice_on_silence()
+            .map(|advice| format!("\n  {advice}"));
+        let (advice, log) = (advice.unwrap_or_default(), self.keep_logs(level));
+        let message = format!("{stop} while L{level} was {state}{advice}{log}");
         Err(stop::described(stop, message))
+    }
+
+    /// An `Image` without an EFI stub does not state its length, so only booting shows it whole.
+    fn advice_on_silence(&self) -> Option<String> {
+        let level = self.kernels.len();
+        self.is_foreign.get(level)?.then(|| {
+            format!(
+                "L{level} has not come up, so its kernel may be truncated or lack a driver; \
+                 --boot-args loglevel=7 shows in its console log how far it gets"
+            )
+        })
     }
 
     /// The error for an event that the protocol does not allow now.

@@ -62,6 +62,7 @@ pub struct LevelSettings {
     pub memory: Option<Memory>,
     /// Start the deepest level at EL2, so that it can run guests of its own
     #[arg(long, value_name = "KIND", num_args = 0..=1, default_missing_value = "vhe")]
+    #[serde(deserialize_with = "file::el2")]
     pub el2: Option<El2>,
     #[arg(skip)]
     #[serde(deserialize_with = "file::parsed")]

@@ -4,7 +4,8 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
-use crate::harness::{Invocation, assert_mentions, emulated, image};
+use super::take_log;
+use crate::harness::{Invocation, assert_mentions, emulated, image, nestvm};
 
 #[test]
 fn what_is_no_kernel_is_named_before_anything_boots() {
@@ -20,6 +21,28 @@ fn what_is_no_kernel_is_named_before_anything_boots() {
         let error = emulated("run --kernel mine").current_dir(&here).error(125);
         assert_mentions(&error, &["cannot use the kernel mine", expected]);
     }
+}
+
+#[test]
+fn a_disk_image_is_not_even_read_as_a_kernel() {
+    let disk = tempfile::NamedTempFile::new().unwrap();
+    disk.as_file().set_len(1 << 40).unwrap();
+    let error = emulated("run").arg("--kernel").arg(disk.path()).error(125);
+    assert_mentions(&error, &["over 1024 MiB", "--rootfs"]);
+}
+
+#[test]
+fn a_users_kernel_that_stays_silent_is_suspected() {
+    const BRANCH_TO_ITSELF: [u8; 4] = 0x1400_0000_u32.to_le_bytes();
+    let here = tempfile::tempdir().unwrap();
+    let mut kernel = fs::read(image("kernel")).unwrap();
+    kernel[..4].copy_from_slice(&BRANCH_TO_ITSELF);
+    fs::write(here.path().join("mine"), kernel).unwrap();
+    let error = nestvm("run --host emulator --kernel mine --timeout 1")
+        .current_dir(&here)
+        .error(124);
+    assert_mentions(&error, &["L0 has not come up", "may be truncated"]);
+    take_log(&error);
 }
 
 #[test]

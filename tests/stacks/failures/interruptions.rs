@@ -1,7 +1,9 @@
 //! Signals to each command, and standard streams that go away.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, Stdio};
 
@@ -10,7 +12,7 @@ use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::tcgetattr;
 
 use super::{ending, only_child, take_log};
-use crate::harness::{Invocation, assert_mentions, emulated, nestvm};
+use crate::harness::{Invocation, assert_mentions, emulated, nestvm, noise};
 
 #[test]
 fn an_interrupted_measurement_or_check_leaves_nothing() {
@@ -103,6 +105,61 @@ fn closed_broken_and_full_streams_end_as_in_a_shell() {
         .stdout(full)
         .error(125);
     assert_mentions(&error, &["standard output: No space left"]);
+}
+
+#[test]
+fn streams_that_another_program_made_non_blocking_lose_nothing() {
+    let pairs = [(); 3].map(|()| UnixStream::pair().unwrap());
+    let theirs = |index: usize| {
+        pairs[index].1.set_nonblocking(true).unwrap();
+        OwnedFd::from(pairs[index].1.try_clone().unwrap())
+    };
+    let mut nestvm = emulated("run --depth 0 --quiet")
+        .script("echo; cat >data; cat data data >&2 & cat data; wait")
+        .stdin(theirs(0))
+        .stdout(theirs(1))
+        .stderr(theirs(2))
+        .spawn()
+        .unwrap();
+    let [mut input, mut output, mut errors] = pairs.map(|(ours, _)| ours);
+    // By now nestvm has found its input empty.
+    output.read_exact(&mut [0]).unwrap();
+    let data = noise(1 << 20);
+    input.write_all(&data).unwrap();
+    drop(input);
+
+    // Reading byte by byte is slow enough to let both fill up.
+    let slowly = |stream: &mut UnixStream| {
+        let bytes = BufReader::with_capacity(1, stream).bytes();
+        bytes.map(Result::unwrap).collect::<Vec<_>>()
+    };
+    let errors = std::thread::spawn(move || slowly(&mut errors));
+    assert!(slowly(&mut output) == data);
+    assert!(errors.join().unwrap() == data.repeat(2));
+    assert!(nestvm.wait().unwrap().success());
+}
+
+#[test]
+fn an_interrupted_copy_out_keeps_the_old_file_and_leaves_no_other() {
+    let here = tempfile::tempdir().unwrap();
+    fs::write(here.path().join("out"), "old").unwrap();
+    let mut nestvm = emulated("run --depth 1 --copy-out data:out")
+        .script("yes | dd of=data bs=1M count=100 iflag=fullblock")
+        .current_dir(&here)
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut progress = BufReader::new(nestvm.stderr.as_mut().unwrap()).lines();
+    assert!(progress.any(|line| line.unwrap().contains("L1 is up")));
+    let files = || fs::read_dir(&here).unwrap().count();
+    while files() == 1 {
+        assert_eq!(nestvm.try_wait().unwrap(), None);
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+    kill_process(Pid::from_child(&nestvm), Signal::INT).unwrap();
+    take_log(&ending(nestvm, 130));
+    assert_eq!(fs::read(here.path().join("out")).unwrap(), b"old");
+    assert_eq!(files(), 1);
 }
 
 #[test]

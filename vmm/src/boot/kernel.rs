@@ -12,6 +12,10 @@ const PREFIX_LEN: u64 = 0x208;
 const USE_IMAGE: &str = "use arch/arm64/boot/Image, Image.gz or vmlinuz.efi";
 const TRUNCATED: &str = "the file is truncated; copy or download it again";
 
+#[derive(Debug, thiserror::Error)]
+#[error("it takes {0} MiB in memory; raise mem_size_mib well above that")]
+pub struct TooLarge(pub usize);
+
 /// Unpacks the kernel into `space`, which starts on a 2 MiB boundary. Returns the part that the
 /// running kernel occupies; its start is the entry point.
 pub fn load(mut file: impl Read + Seek, space: &mut [u8]) -> Result<Range<usize>> {
@@ -65,11 +69,7 @@ fn load_image(mut image: impl Read, space: &mut [u8]) -> Result<Range<usize>> {
     };
     ensure!(size != 0, "kernels before Linux 3.17 are not supported");
     let end = text_offset.saturating_add(size);
-    ensure!(
-        end <= space.len(),
-        "it takes {} MiB in memory; raise mem_size_mib well above that",
-        end.div_ceil(1 << 20)
-    );
+    ensure!(end <= space.len(), TooLarge(end.div_ceil(1 << 20)));
 
     // What a file holds past the size in memory, such as a signature, is not the kernel's. It is
     // still read, within a bound, so that a decompressor gets to check its checksum.
@@ -245,6 +245,13 @@ mod tests {
         assert!(refusal(&gzip(b"070701")).contains("initrd"));
         assert!(refusal(&zboot("xzkern", b"\xfd7zXZ")).contains("xzkern"));
         assert!(refusal(&image(u64::MAX)).contains("raise mem_size_mib"));
+    }
+
+    #[test]
+    fn a_zstd_window_past_the_limit_is_refused() {
+        let with_window = |log2: u8| refusal(&[0x28, 0xb5, 0x2f, 0xfd, 0, (log2 - 10) << 3]);
+        assert!(!with_window(27).contains("window"), "{}", with_window(27));
+        assert!(with_window(28).contains("window"), "{}", with_window(28));
     }
 
     #[test]

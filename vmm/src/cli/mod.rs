@@ -123,7 +123,11 @@ fn read_config(path: &Path) -> Result<VmConfig> {
         "a configuration can be at most 1 MiB long"
     );
     let text = String::from_utf8(bytes).context("save it as UTF-8")?;
-    Ok(VmConfig::from_json(&text)?)
+    let config = VmConfig::from_json(&text)?;
+    for key in VmConfig::ignored_keys(&text) {
+        logger::advise(&format!("the configuration's key {key:?} is ignored"));
+    }
+    Ok(config)
 }
 
 fn metrics(arguments: &Arguments) -> Result<Metrics> {

@@ -32,6 +32,12 @@ impl VmConfig {
         config.validate()?;
         Ok(config)
     }
+
+    /// The top-level keys of a valid file that mean nothing.
+    pub(crate) fn ignored_keys(text: &str) -> impl Iterator<Item = String> {
+        let keys: BTreeMap<String, IgnoredAny> = parse(text).unwrap_or_default();
+        (keys.into_keys()).filter(|key| !TOP_LEVEL_KEYS.contains(&key.as_str()))
+    }
 }
 
 /// Firecracker ignores unknown top-level keys, and people keep notes in them. So do we, unless the
@@ -99,7 +105,7 @@ where
 mod tests {
     use super::*;
 
-    const MINIMAL: &str = r#"{"boot-source": {"kernel_image_path": "my Image"}}"#;
+    const MINIMAL: &str = r#"{"boot-source": {"kernel_image_path": "my Imagé"}}"#;
 
     fn with(extra: &str) -> Result<VmConfig, ConfigError> {
         VmConfig::from_json(&format!("{},\r\n{extra}}}", &MINIMAL[..MINIMAL.len() - 1]))
@@ -116,6 +122,8 @@ mod tests {
         }
         assert_eq!(with(r#""nested": {"el2": null}"#).unwrap(), clean);
         assert_eq!(with(r#""comment": "mine""#).unwrap(), clean);
+        let ignored = VmConfig::ignored_keys(r#"{"el2": true, "nested": {}}"#);
+        assert_eq!(Vec::from_iter(ignored), ["el2"]);
     }
 
     #[test]

@@ -182,7 +182,8 @@ impl Machine {
         Ok(match String::from_utf8_lossy(&errors).trim() {
             _ if status.success() => "it powered off or rebooted".into(),
             "" => format!("its VMM ended with {status}"),
-            errors => errors.into(),
+            // The user of a stack has no configuration file.
+            errors => errors.replace("mem_size_mib", "--memory"),
         })
     }
 }

@@ -1,23 +1,24 @@
 //! From the options of `measure` to the cells of its matrix.
 
+use std::path;
 use std::sync::LazyLock;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use clap::builder::PossibleValue;
+use nestvm_images::PageSize;
 use nestvm_protocol::{FpUse, SveLength, Workload};
 
 use super::Args;
-use crate::host::Host;
+use crate::host::{Host, Reach};
 use crate::matrix::Cell;
 use crate::meter::Case;
-use crate::stack::Level;
 use crate::stack::values::Kernel;
+use crate::stack::{Launcher, Level};
 use crate::{progress, workload};
 
 /// What a guest's kernel and its initramfs take of its RAM.
 const GUEST_OVERHEAD_MIB: u64 = 64;
-const PAGES_PER_MIB: u64 = 256;
 
 /// One word of `--workload`.
 #[derive(Clone, Copy, PartialEq)]
@@ -77,23 +78,26 @@ pub fn check(args: &Args, stacks: &[Vec<Level>]) -> Result<()> {
     Ok(())
 }
 
-/// By depth, then workload, stack, kernel and variant.
-pub fn all(args: &Args, stacks: &[Vec<Level>], host: Host) -> Result<Vec<Cell>> {
+/// By depth, then workload, stack, kernel and variant. This builds a patched kernel, so that a patch
+/// that does not apply is refused before any other build.
+pub fn all(args: &Args, launcher: &Launcher, host: &Reach) -> Result<Vec<Cell>> {
     let names = args.patch.iter().filter_map(|path| path.file_name());
     let names: Vec<_> = names.map(|name| name.display().to_string()).collect();
     let mut patches = vec![None];
     if !args.patch.is_empty() {
         patches.push(Some(names.join(" + ")));
-        if host == Host::Kvm {
+        if host.host == Host::Kvm {
             progress::say("L0 is a real machine, so --patch changes only the levels below it");
         }
     }
 
     let mut cells = Vec::new();
-    for same_depth in stacks.chunk_by(|a, b| a.len() == b.len()) {
+    for same_depth in launcher.stacks().chunk_by(|a, b| a.len() == b.len()) {
         for workload in workloads(args) {
             for stack in same_depth {
-                let case = case(args, workload, host, stack)?;
+                let kernels = launcher.kernels().choose(host, stack)?;
+                let pages = launcher.kernels().pages(&kernels[stack.len() - 1])?;
+                let case = case(args, workload, host.host, stack, pages)?;
                 for patch in &patches {
                     let levels = levels_for(workload, stack);
                     for variant in &args.variant {
@@ -112,19 +116,25 @@ pub fn all(args: &Args, stacks: &[Vec<Level>], host: Host) -> Result<Vec<Cell>> 
         }
     }
     for cell in cells.iter_mut().filter(|cell| cell.patch.is_some()) {
-        apply_patches(args, &mut cell.levels)?;
+        apply_patches(args, launcher, &mut cell.levels)?;
     }
     Ok(cells)
 }
 
-fn case(args: &Args, workload: Workload, host: Host, levels: &[Level]) -> Result<Case> {
+fn case(
+    args: &Args,
+    workload: Workload,
+    host: Host,
+    levels: &[Level],
+    page: PageSize,
+) -> Result<Case> {
     let depth = levels.len() - 1;
     let mut ops = args
         .ops
         .unwrap_or(workload::default_ops(workload, host, depth));
     if workload == Workload::Pagefault {
         let spare_mib = u64::from(levels[depth].memory_mib).saturating_sub(GUEST_OVERHEAD_MIB);
-        let pages = spare_mib * PAGES_PER_MIB * 9 / 10;
+        let pages = (spare_mib << 10) / page as u64 * 9 / 10;
         ensure!(
             args.ops <= Some(pages),
             "pagefault has {pages} pages to touch; lower --ops, or raise --memory"
@@ -158,16 +168,15 @@ fn levels_for(workload: Workload, stack: &[Level]) -> Vec<Level> {
     levels
 }
 
-fn apply_patches(args: &Args, levels: &mut [Level]) -> Result<()> {
-    let mut patched_any = false;
+fn apply_patches(args: &Args, launcher: &Launcher, levels: &mut [Level]) -> Result<()> {
+    let mut deepest_patched = None;
     for level in levels {
         if let Kernel::Built { spec, .. } = &mut level.kernel {
-            spec.patches.clone_from(&args.patch);
-            patched_any = true;
+            spec.patches = (args.patch.iter().map(path::absolute)).collect::<Result<_, _>>()?;
+            deepest_patched = Some(&level.kernel);
         }
     }
-    if !patched_any {
-        bail!("--patch needs a kernel that nestvm builds; use --kernel 7.3 or 6.18");
-    }
+    let cure = "--patch needs a kernel that nestvm builds; use --kernel 7.3 or 6.18";
+    launcher.kernels().get(deepest_patched.context(cure)?)?;
     Ok(())
 }

@@ -98,7 +98,7 @@ pub fn execute(args: &Args) -> Result<()> {
 
     let hosts = launcher.hosts()?;
     let clock = clock(args, &launcher, &hosts)?;
-    let cells = cells::all(args, launcher.stacks(), hosts[0].host)?;
+    let cells = cells::all(args, &launcher, &hosts[0])?;
     let cells = match args.shard {
         Some(shard) => shard.select(&cells)?,
         None => cells,

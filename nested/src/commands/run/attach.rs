@@ -42,11 +42,11 @@ impl Args {
             .iter()
             .chain(&self.disk)
             .map(|argument| disk(argument));
-        let disks = disks.collect::<Result<Vec<_>>>()?;
         ensure!(
-            disks.len() <= MAX_DISKS,
+            self.rootfs.iter().len() + self.disk.len() <= MAX_DISKS,
             "a stack takes at most {MAX_DISKS} disks"
         );
+        let disks = disks.collect::<Result<Vec<_>>>()?;
         for (index, disk) in disks.iter().enumerate() {
             let twice = disks[..index]
                 .iter()

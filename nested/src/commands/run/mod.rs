@@ -81,6 +81,11 @@ pub fn execute(args: Args) -> Result<u8> {
         terminal: wants_terminal.then(terminal::describe),
         copy_out: copies_out.iter().map(|copy| copy.source().into()).collect(),
     };
+    if !copies_in.is_empty() {
+        // Until they have arrived, nothing reads the keyboard, so Ctrl-C must stay a signal.
+        stack.feed(move |requests| copies_in.iter().try_for_each(|copy| copy.send(requests)));
+        stack.finish_feeding()?;
+    }
     if wants_terminal {
         launch
             .progress
@@ -88,14 +93,14 @@ pub fn execute(args: Args) -> Result<u8> {
     }
 
     let raw_mode = wants_terminal.then(RawMode::enter).transpose()?;
-    let status = converse(&mut stack, copies_in, run)?;
+    let status = converse(&mut stack, run)?;
     drop(raw_mode);
     copy::receive_all(&copies_out, &mut stack, status)?;
     Ok(status)
 }
 
-fn converse(stack: &mut Stack, copies: Vec<CopyIn>, run: Run) -> Result<u8> {
-    stack.feed(move |requests| send(&copies, run, requests));
+fn converse(stack: &mut Stack, run: Run) -> Result<u8> {
+    stack.feed(move |requests| send(run, requests));
     let output = Output::start();
     loop {
         match stack.poll()? {
@@ -107,9 +112,8 @@ fn converse(stack: &mut Stack, copies: Vec<CopyIn>, run: Run) -> Result<u8> {
     }
 }
 
-fn send(copies: &[CopyIn], run: Run, requests: &Sender<Request>) -> Result<()> {
+fn send(run: Run, requests: &Sender<Request>) -> Result<()> {
     let is_terminal = run.terminal.is_some();
-    copies.iter().try_for_each(|copy| copy.send(requests))?;
     requests.send(&Request::Run(run))?;
     if is_terminal {
         terminal::forward_resizes(requests.clone())?;

@@ -1,6 +1,6 @@
 //! The command's standard streams, on this side.
 
-use std::io::{self, Write};
+use std::io;
 use std::thread;
 use std::time::Duration;
 
@@ -9,6 +9,7 @@ use crossbeam_channel::{Receiver, SendTimeoutError, bounded};
 use nestvm_protocol::{Chunk, Event, Request, Sender};
 
 use crate::stack::Stack;
+use crate::stdio::{Waiting, write_error_stream};
 use crate::{output, stop};
 
 /// Ctrl-], as in telnet. On a raw terminal Ctrl-C belongs to the guest.
@@ -24,7 +25,7 @@ pub fn forward_input(requests: &Sender<Request>, is_terminal: bool) -> Result<()
         Request::Chunk(Chunk(bytes))
     };
     requests
-        .pump(io::stdin(), wrap)
+        .pump(Waiting(io::stdin()), wrap)
         .context("cannot read standard input")?;
     Ok(requests.send(&Request::Chunk(Chunk::default()))?)
 }
@@ -42,7 +43,10 @@ impl Output {
         thread::spawn(move || {
             finished.send(queued.iter().try_for_each(|event| match event {
                 Event::Stdout(bytes) => output::print(bytes),
-                Event::Stderr(bytes) => io::stderr().write_all(&bytes).or(Ok(())),
+                Event::Stderr(bytes) => {
+                    write_error_stream(&bytes);
+                    Ok(())
+                }
                 _ => Ok(()),
             }))
         });

@@ -19,7 +19,7 @@ const BAR0: usize = 0x10;
 const SUBSYSTEM_IDS: usize = 0x2c;
 const CAPABILITIES: usize = 0x34;
 const MSIX_CAPABILITY: u8 = 0x40;
-/// The link to the last capability. Snapshots from before there was a window end the list here.
+/// The link to the last capability. A snapshot may end the list here.
 const LINK_TO_WINDOW: usize = 0x81;
 // That capability is a window on the BAR, for drivers that cannot map it.
 const WINDOW_BAR: usize = 0x94;
@@ -113,6 +113,19 @@ impl ConfigSpace {
         }
     }
 
+    /// An unused window is left out, so that a VMM which has none can load the snapshot.
+    pub fn saved(&self) -> Vec<u8> {
+        let mut saved = self.bytes.to_vec();
+        if saved[WINDOW_BAR..WINDOW_DATA.end]
+            .iter()
+            .all(|byte| *byte == 0)
+        {
+            let window = std::mem::take(&mut saved[LINK_TO_WINDOW]);
+            saved[window.into()..].fill(0);
+        }
+        saved
+    }
+
     /// Takes over what the guest had written. False if `saved` is of another kind of function.
     pub fn restore(&mut self, saved: &[u8]) -> bool {
         self.write(0, saved);
@@ -133,5 +146,28 @@ impl ConfigSpace {
 
     pub fn may_send_msi(&self) -> bool {
         self.word(MSIX_CAPABILITY.into()) & (MSIX_ENABLE | MSIX_MASK_ALL) == MSIX_ENABLE
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_window_is_saved_only_once_it_is_used() {
+        let new = || ConfigSpace::new(VIRTIO_ID_BLOCK, 0);
+        let mut space = new();
+        assert_eq!(space.saved()[LINK_TO_WINDOW], 0);
+        assert!(
+            space.saved()[WINDOW_BAR - 4..]
+                .iter()
+                .all(|byte| *byte == 0)
+        );
+        for len in [0, 4] {
+            space.write(WINDOW_LEN, &[len]);
+            let mut restored = new();
+            assert!(restored.restore(&space.saved()));
+            assert_eq!(restored.bytes(), space.bytes());
+        }
     }
 }

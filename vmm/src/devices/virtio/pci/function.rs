@@ -250,7 +250,7 @@ impl Registers for PciFunction {
     fn save(&self) -> Value {
         json!(Saved {
             virtio: self.virtio.save(),
-            config: self.config.bytes().into(),
+            config: self.config.saved(),
             msix: self.msix.clone(),
             config_vector: self.config_vector,
             ring_vectors: self.ring_vectors.clone(),

@@ -364,3 +364,21 @@ fn a_packet_shorter_than_it_claims_stops_the_device() {
     driver.offer(header, b"short");
     assert_eq!(driver.guest.get(STATUS), RUNNING | NEEDS_RESET);
 }
+
+#[test]
+fn a_stream_past_the_limit_is_reset() {
+    crate::cli::process::raise_open_file_limit();
+    let mut driver = Driver::new(8);
+    let listener = UnixListener::bind(driver.dir.path().join("v_52")).unwrap();
+    let mut connect = |port| {
+        let guest = Address { port, ..GUEST };
+        driver.offer(Header::new(guest, HOST, Op::Request), b"");
+        driver.received_ops()
+    };
+    let mut accepted = Vec::new();
+    for port in 0..1023 {
+        assert_eq!(connect(port), [(Op::Response, 0)]);
+        accepted.push(listener.accept().unwrap());
+    }
+    assert_eq!(connect(1023), [(Op::Reset, 0)]);
+}
