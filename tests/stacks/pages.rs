@@ -38,7 +38,7 @@ fn a_hypervisor_needs_pages_as_large_as_its_hosts_and_the_last_level_does_not() 
         &error,
         &["L1 cannot be a hypervisor", "4 KiB", "L0's, 16 KiB"],
     );
-    let page = stack(here.path(), &[&large, &large], "--depth 2")
+    let page = stack(here.path(), &[&large, &large, &large], "--depth 3")
         .script("grep -m 1 KernelPageSize /proc/self/smaps")
         .text();
     assert_mentions(&page, &[" 4 kB"]);

@@ -50,6 +50,8 @@ pub fn run(args: &[OsString]) -> Result<()> {
     load_modules()?;
     // Linux turns these off below 512 MiB of RAM. A kernel that lacks them only runs slowly.
     let _ = fs::write("/sys/kernel/mm/transparent_hugepage/enabled", "madvise");
+    // For each page that compaction moves, KVM tears down a guest hypervisor's shadow page tables.
+    let _ = fs::write("/proc/sys/vm/compaction_proactiveness", "0");
 
     let signals = Signal::SIGCHLD | HAND_OVER;
     signals.thread_block()?;

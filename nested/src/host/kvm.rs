@@ -11,6 +11,16 @@ use nestvm_vmm::host::{HostCapabilities, ProbeError, probe};
 use super::{Host, Reach};
 
 pub const HUGE_PAGES: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
+pub const COMPACTION: &str = "/proc/sys/vm/compaction_proactiveness";
+
+/// How a machine manages its memory.
+pub struct Memory<'a> {
+    pub page_bytes: usize,
+    /// The contents of [`HUGE_PAGES`].
+    pub huge_pages: &'a str,
+    /// The contents of [`COMPACTION`].
+    pub compaction: &'a str,
+}
 
 /// What KVM offers, or why there is none and the cure.
 pub type Probe = Result<HostCapabilities, String>;
@@ -50,7 +60,12 @@ pub fn reach() -> Reach {
         Err(error @ ProbeError::NotArm64) => return absent(&error.to_string()),
         kvm => kvm.map_err(|error| format!("{:#}", anyhow::Error::from(error))),
     };
-    assess(kvm, &read("/proc/cmdline"), &read(HUGE_PAGES))
+    let memory = Memory {
+        page_bytes: rustix::param::page_size(),
+        huge_pages: &read(HUGE_PAGES),
+        compaction: &read(COMPACTION),
+    };
+    assess(kvm, &read("/proc/cmdline"), &memory)
 }
 
 /// A machine that cannot even run the agent.
@@ -58,9 +73,13 @@ pub fn absent(cause: &str) -> Reach {
     Reach::limited(Host::Kvm, DESCRIPTION, None, cause, ELSEWHERE)
 }
 
-pub fn assess(kvm: Probe, boot_args: &str, huge_pages: &str) -> Reach {
+pub fn assess(kvm: Probe, boot_args: &str, memory: &Memory) -> Reach {
     let limited =
         |depth, cause: &str, cure: &str| Reach::limited(Host::Kvm, DESCRIPTION, depth, cause, cure);
+    let slow_past_l2 = |cause: &str, cure: &str| Reach {
+        may_be_exceeded: true,
+        ..limited(Some(2), cause, cure)
+    };
     let asked_for_nesting = boot_args
         .split_whitespace()
         .any(|word| word.replace('_', "-") == NESTED_BOOT_ARG);
@@ -81,14 +100,18 @@ pub fn assess(kvm: Probe, boot_args: &str, huge_pages: &str) -> Reach {
             &format!("the kernel was booted without {NESTED_BOOT_ARG}"),
             "add that argument and reboot; it needs Linux 6.16 and a processor with FEAT_NV2",
         ),
-        Ok(_) if huge_pages.is_empty() || huge_pages.contains("[never]") => Reach {
-            may_be_exceeded: true,
-            ..limited(
-                Some(2),
+        Ok(_) if memory.huge_pages.is_empty() || memory.huge_pages.contains("[never]") => {
+            slow_past_l2(
                 "transparent huge pages are off, which multiplies the faults of every level",
                 &format!("as root, write madvise to {HUGE_PAGES}"),
             )
-        },
+        }
+        Ok(_) if memory.page_bytes > 4096 && !matches!(memory.compaction.trim(), "" | "0") => {
+            slow_past_l2(
+                "with pages this large Linux keeps compacting memory, which stalls guest hypervisors",
+                &format!("as root, write 0 to {COMPACTION}"),
+            )
+        }
         Ok(_) => Reach::unlimited(Host::Kvm, DESCRIPTION),
     }
 }
@@ -106,12 +129,17 @@ mod tests {
                 ..Default::default()
             })
         };
-        let (nested, on, off) = (
-            "ro kvm_arm.mode=nested\n",
-            "[madvise] never",
-            "madvise [never]",
-        );
-        for (kvm, boot_args, huge_pages, depth, expected) in [
+        let nested = "ro kvm_arm.mode=nested\n";
+        let memory = |page_bytes, huge_pages, compaction| Memory {
+            page_bytes,
+            huge_pages,
+            compaction,
+        };
+        let on = &memory(4096, "[madvise] never", "20\n");
+        let off = &memory(4096, "madvise [never]", "20\n");
+        let compacting = &memory(65536, "[madvise] never", "20\n");
+        let large = &memory(65536, "[madvise] never", "0\n");
+        for (kvm, boot_args, memory, depth, expected) in [
             (
                 Err(ProbeError::NoPermission.to_string()),
                 nested,
@@ -136,9 +164,11 @@ mod tests {
             ),
             (kvm(true, false), nested, on, 1, "lacks FEAT_NV2"),
             (kvm(true, true), nested, off, 2, "huge pages"),
+            (kvm(true, true), nested, compacting, 2, "write 0"),
+            (kvm(true, true), nested, large, 3, "ten times"),
             (kvm(true, true), nested, on, 3, "ten times"),
         ] {
-            let reach = assess(kvm, boot_args, huge_pages);
+            let reach = assess(kvm, boot_args, memory);
             assert_eq!(reach.max_depth, Some(depth), "{expected}");
             assert!(matches!(reach.admit(depth), Ok(None)));
             let deeper = reach.admit(depth + 1);

@@ -129,7 +129,15 @@ impl Reach {
         } = self;
         match self.max_depth {
             Some(max_depth) if depth <= max_depth => Ok(None),
-            _ if self.may_be_exceeded => Ok(Some(format!("L{depth} may never come up: {cause}"))),
+            _ if self.may_be_exceeded => {
+                let is_curable = self.max_depth < Some(PRACTICAL_DEPTH);
+                let cure = if is_curable {
+                    format!("; {cure}")
+                } else {
+                    String::new()
+                };
+                Ok(Some(format!("L{depth} may never come up: {cause}{cure}")))
+            }
             _ => {
                 let remote = self.remote.as_ref();
                 let place = remote.map(|remote| format!(" on {}", remote.destination));

@@ -43,6 +43,7 @@ pub fn choose(destination: &str, choice: HostChoice) -> Result<(Reach, Option<Re
         &format!("$({} --version | head -n 1)", emulator::QEMU),
         "$(cat /proc/cmdline)",
         &format!("$(cat {})", kvm::HUGE_PAGES),
+        &format!("$(cat {})", kvm::COMPACTION),
     ];
     let script = facts.map(|fact| format!("echo \"{fact}\"")).join("; ");
     let printed = output(ssh(destination, &script).stdin(Stdio::null()))?;
@@ -56,6 +57,7 @@ pub fn choose(destination: &str, choice: HostChoice) -> Result<(Reach, Option<Re
         qemu,
         boot_args,
         huge_pages,
+        compaction,
     ] = lines[..]
     else {
         anyhow::bail!(
@@ -74,7 +76,12 @@ pub fn choose(destination: &str, choice: HostChoice) -> Result<(Reach, Option<Re
         "aarch64" => {
             let probe;
             (probe, remote.page_bytes) = remote.probe()?;
-            kvm::assess(probe, boot_args, huge_pages)
+            let memory = kvm::Memory {
+                page_bytes: remote.page_bytes,
+                huge_pages,
+                compaction,
+            };
+            kvm::assess(probe, boot_args, &memory)
         }
         _ => kvm::absent(&format!(
             "that machine is {}, not arm64",
