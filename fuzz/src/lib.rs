@@ -59,12 +59,18 @@ fn run_seeded(harness: fn(&mut Choices) -> bool, cases: u64) {
     );
 }
 
+/// Rust's `main` does this for the VMM, and libFuzzer's does not.
+pub fn ignore_broken_pipes() {
+    // SAFETY: ignoring a signal installs no handler.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+}
+
 /// Makes a program of a harness. Built without `cargo fuzz`, it replays the files that it is given.
 #[macro_export]
 macro_rules! target {
     ($name:ident) => {
         #[cfg(fuzzing)]
-        libfuzzer_sys::fuzz_target!(|bytes: &[u8]| $crate::$name(bytes));
+        libfuzzer_sys::fuzz_target!(init: $crate::ignore_broken_pipes(), |bytes: &[u8]| $crate::$name(bytes));
 
         #[cfg(not(fuzzing))]
         fn main() -> std::io::Result<()> {
