@@ -2,8 +2,10 @@
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -187,4 +189,22 @@ fn an_endless_file_is_refused_at_the_limit() {
         &nestvm("report /dev/zero").error(125),
         &["limit of 65536 KiB"],
     );
+}
+
+#[test]
+fn an_interrupted_report_leaves_only_whole_files() {
+    let files = Files::with(|_| ());
+    let at = |name| files.0.path().join(name);
+    // Nobody reads the pipe, so the command cannot end by itself.
+    Command::new("mkfifo").arg(at("pipe")).expect_status(0);
+    let mut report = files.report("old.json --html page.html --csv pipe");
+    let mut report = report.spawn().unwrap();
+    while !at("page.html").exists() {
+        assert_eq!(report.try_wait().unwrap(), None);
+        std::thread::sleep(std::time::Duration::from_millis(20));
+    }
+    kill_process(Pid::from_child(&report), Signal::TERM).unwrap();
+    assert_eq!(report.wait().unwrap().signal(), Some(libc::SIGTERM));
+    assert!(files.read("page.html").trim_end().ends_with("</html>"));
+    assert_eq!(fs::read_dir(&files.0).unwrap().count(), 4);
 }

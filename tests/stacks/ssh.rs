@@ -9,6 +9,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use nestvm_images::{Cache, Suite, arm64_packages};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -72,10 +73,14 @@ impl Server {
         command
     }
 
+    fn is_clean(&self) -> bool {
+        let temporary = self.home.path().join("remote tmp");
+        fs::read_dir(temporary).unwrap().count() == 0
+    }
+
     /// The directory goes last, after the emulator has ended.
     fn await_clean_up(&self) {
-        let temporary = self.home.path().join("remote tmp");
-        eventually(|| fs::read_dir(&temporary).unwrap().count() == 0);
+        eventually(|| self.is_clean());
     }
 }
 
@@ -129,6 +134,21 @@ fn a_remote_run_keeps_its_bytes_and_explains_its_failures() {
 
     let refused = server.nestvm("run --host ssh://spare").error(125);
     assert_mentions(&refused, &["cannot use ssh://spare", "Connection refused"]);
+}
+
+#[test]
+fn a_stack_that_is_killed_as_it_starts_leaves_nothing_there() {
+    let (server, here) = (Server::start(), tempfile::tempdir().unwrap());
+    let mut run = server.nestvm("run --host ssh://one/emulator --logs logs");
+    let run = run.current_dir(&here).env("TMPDIR", here.path());
+    let mut run = run.script("sleep 9999").spawn().unwrap();
+    while server.is_clean() {
+        assert_eq!(run.try_wait().unwrap(), None);
+        sleep(Duration::from_millis(5));
+    }
+    kill_process(Pid::from_child(&run), Signal::KILL).unwrap();
+    run.wait().unwrap();
+    server.await_clean_up();
 }
 
 /// The far machine is the emulated one, with busybox and Debian's dropbear.

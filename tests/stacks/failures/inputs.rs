@@ -122,6 +122,18 @@ fn the_vmm_takes_compressed_images_and_block_devices_and_restores_its_terminal()
 }
 
 #[test]
+fn each_transport_works_when_full_and_refuses_more() {
+    let printed = emulated("run --depth 0 --memory 1G")
+        .copy(image("kernel"), "Image")
+        .script(include_str!("most_devices.sh"))
+        .text();
+    for limit in [32, 95] {
+        let (read, refused) = (format!("read {limit} drives"), format!("at most {limit}"));
+        assert_mentions(&printed, &[&read, &refused]);
+    }
+}
+
+#[test]
 fn a_host_with_only_a_gicv2_is_told_so() {
     let script = r#"mount -t devtmpfs none /dev; cd /tmp; printf ARMd | dd of=k bs=1 seek=56
         printf '\1' | dd of=k bs=1 seek=18 conv=notrunc
