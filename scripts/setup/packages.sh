@@ -53,16 +53,18 @@ as_root() {
     fi
 }
 
-# sources_with_backports APT_GET [OPTION]...
-# Prints a stand-in for sources.list that also has backports, from the machine's own mirror.
-sources_with_backports() {
+# sources_with backports|security APT_GET [OPTION]...
+# Prints a stand-in for sources.list that also has that suite, from the machine's own mirror.
+sources_with() {
     local suite mirror
-    local list=("$@" indextargets --format "\$(REPO_URI)")
-    suite=$(debian_release)-backports
+    local list=("${@:2}" indextargets --format "\$(REPO_URI)")
+    suite=$(debian_release)-$1
     cat /etc/apt/sources.list 2>/dev/null || true
     if [[ -z $("${list[@]}" --no-release-info "Release: $suite" 'Identifier: Packages') ]]; then
         mirror=$("${list[@]}" 'Origin: Debian' 'Label: Debian' | sed -n 1p)
         [[ -n $mirror ]] || die "$suite is needed, and apt knows no Debian mirror; add it to apt's sources"
+        # Mirrors keep security updates in an archive beside the main one.
+        [[ $1 != security ]] || mirror=${mirror%/}-security
         printf '\ndeb %s %s main\n' "$mirror" "$suite"
     fi
 }
@@ -82,7 +84,7 @@ apt_install() {
 install_backported_qemu() (
     sources=$(mktemp --suffix=.list)
     trap 'rm -f "$sources"' EXIT
-    sources_with_backports apt-get >"$sources"
+    sources_with backports apt-get >"$sources"
     apt_update -o "Dir::Etc::SourceList=$sources"
     apt_install -o "Dir::Etc::SourceList=$sources" -t bookworm-backports qemu-system-arm
 )

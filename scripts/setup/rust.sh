@@ -36,23 +36,21 @@ rust_from_micromamba() {
 # Unpacks Debian's packages instead of installing them. That needs no root, replaces no Rust that
 # the system has, and leaves dpkg's architectures alone.
 rust_from_debian() {
-    local packages std file
+    local packages std suite file
     local state=(-o "Dir::State::Lists=$1/apt/lists" -o "Dir::Cache=$1/apt" -o Debug::NoLocking=1)
     local apt=(apt-get -qq "${state[@]}" -o APT::Architectures::=arm64)
     case $(debian_release) in
-    bookworm) packages=(rustc-web cargo-web rust-web-clippy rustfmt-web) std=libstd-rust-web-dev ;;
-    trixie) packages=(rustc cargo rust-clippy rustfmt) std=libstd-rust-dev ;;
+    bookworm) packages=(rustc-web cargo-web rust-web-clippy rustfmt-web) std=libstd-rust-web-dev suite=security ;;
+    trixie) packages=(rustc cargo rust-clippy rustfmt) std=libstd-rust-dev suite=backports ;;
     *) return 1 ;;
     esac
-    say "unpacking Debian's ${packages[*]} into $1"
+    say "unpacking ${packages[*]} from $(debian_release)-$suite into $1"
     mkdir -p "$1/apt/lists/partial" "$1/apt/archives/partial" "$1/usr/local/bin" || return
     "${apt[@]}" update
-    if [[ $(debian_release) == trixie ]]; then
-        sources_with_backports apt-get "${state[@]}" >"$1/apt/sources.list"
-        apt+=(-o "Dir::Etc::SourceList=$1/apt/sources.list")
-        "${apt[@]}" update
-        apt+=(-t trixie-backports)
-    fi
+    sources_with "$suite" apt-get "${state[@]}" >"$1/apt/sources.list"
+    apt+=(-o "Dir::Etc::SourceList=$1/apt/sources.list")
+    "${apt[@]}" update
+    [[ $suite != backports ]] || apt+=(-t "$(debian_release)-backports")
     "${apt[@]}" install --download-only --yes --no-install-recommends "${packages[@]}" || return
     (cd "$1/apt/archives" && "${apt[@]}" download "$std:arm64") || return
     for file in "$1"/apt/archives/*.deb; do
