@@ -14,6 +14,10 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::harness::{Invocation, assert_mentions, emulated, image, nestvm};
 
+/// Reserves all memory, since filling it takes many minutes at depth.
+const PANIC: &str =
+    "cd /proc/sys/vm; echo 1 >panic_on_oom; echo 9999999 >min_free_kbytes; tail /dev/zero";
+
 /// The log that an error message names. Removes it, since it is in the cache.
 fn take_log(error: &str) -> String {
     let path = Path::new(error.split("console log: ").nth(1).expect(error).trim());
@@ -57,7 +61,7 @@ fn ending(nestvm: Child, status: i32) -> String {
 fn a_panic_names_its_level() {
     for depth in [0, 3] {
         let error = emulated(&format!("run --depth {depth}"))
-            .script("echo 1 >/proc/sys/vm/panic_on_oom; tail /dev/zero")
+            .script(PANIC)
             .error(125);
         assert_mentions(
             &error,

@@ -3,11 +3,10 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
-use super::take_log;
+use super::{PANIC, take_log};
 use crate::harness::{Invocation, assert_mentions, emulated, noise};
 
 const KILL_THE_VMM: &str = "kill -9 $(pidof nestvm-vmm)";
-const PANIC: &str = "echo 1 >/proc/sys/vm/panic_on_oom; tail /dev/zero";
 
 /// Has `level` run `mishap` once its guest has flushed some data, and returns nestvm's error.
 ///

@@ -55,7 +55,12 @@ fn ctrl_c_ends_a_build_and_its_tools() {
     Command::new("mkfifo").arg(at("alive")).expect_status(0);
     let makefile = format!("tinyconfig:\n\tsleep 1200 >{}\n", at("alive").display());
     fs::write(at("linux/Makefile"), makefile).unwrap();
-    let mut build = nestvm("images build --kernel 7.3-stock --kernel-source linux")
+    let build = nestvm("images build --kernel 7.3-stock --kernel-source linux");
+    // A script's background jobs inherit an ignored SIGINT, and these tests may be one.
+    let mut build = Command::new("env")
+        .arg("--default-signal=INT")
+        .arg(build.get_program())
+        .args(build.get_args())
         .current_dir(&here)
         .env("NESTVM_CACHE", at("cache"))
         .process_group(0)
