@@ -80,7 +80,7 @@ fn measure_copy(mib: usize, here: &Path) -> Command {
 fn copy_out(mib: usize, _: &Path) -> Command {
     let mut command = emulated("run --copy-out data:data");
     command.script(&format!(
-        "yes | dd of=data bs=1M count={mib} iflag=fullblock"
+        "dd if=/dev/urandom of=data bs=1M count={mib} iflag=fullblock"
     ));
     command
 }
