@@ -37,6 +37,7 @@ harnesses! {
     vmm::folder: 60,
     vmm::http: 2000,
     vmm::loan_pages: 100,
+    vmm::mmds: 150,
     vmm::mmio_registers: 200,
     vmm::net: 60,
     vmm::pci_registers: 200,

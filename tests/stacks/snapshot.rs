@@ -65,7 +65,7 @@ fn a_guest_with_two_vcpus_on_mmio_survives_clones_and_snapshots_of_snapshots() {
             "cannot resume before PATCH /drives/d names a copy",
             "the listener survived",
             "No space left on device",
-            "v1.0.0\nv1.0.0\n",
+            "v2.0.0\nv2.0.0\n",
         ],
     );
 }

@@ -73,7 +73,7 @@ impl DiskFile {
         if writes_device && is_write_protected(&file) {
             return Err(Unusable::ReadOnly);
         }
-        if !lock(&file, read_only) {
+        if !lock(&file, read_only, writes_device) {
             return Err(Unusable::Locked);
         }
         if !known_raw && let Some(format) = image_format(&file)? {
@@ -134,14 +134,17 @@ fn is_write_protected(device: &File) -> bool {
 /// False if someone else has the file. A file system without locks is no reason to refuse.
 ///
 /// Linux keeps two kinds of lock apart: `flock`, which scripts use, and QEMU's locks on ranges.
-fn lock(file: &File, read_only: bool) -> bool {
+fn lock(file: &File, read_only: bool, writes_device: bool) -> bool {
     let is_free = |outcome| !matches!(outcome, Err(TryLockError::WouldBlock));
     let take = |kind, start, len| {
         let outcome = lock_range(file, RangeCommand::Take, kind, start, len);
         !outcome.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
     };
     if !read_only {
-        return is_free(file.try_lock()) && take(libc::F_WRLCK, 0, 0);
+        // udev holds a shared `flock` while it probes a device. VMs that read hold a range too.
+        let has_flock =
+            is_free(file.try_lock()) || writes_device && is_free(file.try_lock_shared());
+        return has_flock && take(libc::F_WRLCK, 0, 0);
     }
     let qemu_writes = || {
         lock_range(file, RangeCommand::Test, libc::F_WRLCK, QEMU_WRITES, 1)
@@ -210,6 +213,18 @@ mod tests {
             let _held = DiskFile::open(file.path(), first, false).unwrap();
             assert_eq!(is_locked(&file, second), !(first && second));
         }
+    }
+
+    #[test]
+    fn a_probe_keeps_no_writer_from_a_device_but_other_vms_do() {
+        let device = NamedTempFile::new().unwrap();
+        let open = || device.reopen().unwrap();
+        let (probe, reader, writer) = (open(), open(), open());
+        probe.lock_shared().unwrap();
+        assert!(lock(&reader, true, false) && !lock(&open(), false, true));
+        drop(reader);
+        assert!(!lock(&open(), false, false) && lock(&writer, false, true));
+        assert!(!lock(&open(), true, false) && !lock(&open(), false, true));
     }
 
     #[test]

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result};
 
 use crate::ending::Ending;
+use crate::logger;
 
 /// A signal handler can reach only statics.
 static FILE: OnceLock<File> = OnceLock::new();
@@ -40,4 +41,16 @@ pub fn write_signal(name: &str) {
     let start = br#"{"Failed":{"cause":"the VMM was ended by "#;
     // The exit status tells of the signal too.
     let _ = write_once(&[start, name.as_bytes(), b"\"}}\n"]);
+}
+
+/// Says why the VMM is ending: here, in the log and on standard error.
+pub fn fail(error: &anyhow::Error) {
+    // The failure at hand says more than a failure to report it could.
+    let _ = write(&Ending::of_failure(error));
+    // Whoever has a log file may not be reading standard error.
+    if logger::has_own_file() {
+        log::error!("{error:#}");
+    }
+    // With the stream closed, there is nobody to tell.
+    let _ = writeln!(io::stderr(), "nestvm-vmm: {error:#}");
 }

@@ -3,12 +3,13 @@
 //! ```text
 //! below 0x3fff_0000  ITS, then one GIC redistributor per vCPU
 //!       0x3fff_0000  GIC distributor
+//!       0x4000_0000  boot timer
 //!       0x4000_1000  PL031 clock
 //!       0x4000_2000  16550 serial port
 //!       0x4000_3000  virtio-mmio devices, 4 KiB each
 //!       0x5000_0000  PCI BARs
 //!       0x7000_0000  PCI configuration space, one bus
-//!       0x8000_0000  RAM: 2 MiB reserved, kernel, ..., initrd, device tree
+//!       0x8000_0000  RAM: 2 MiB reserved (steal time, generation ID), kernel, ..., initrd, device tree
 //! ```
 
 /// A range of guest physical addresses.
@@ -38,6 +39,7 @@ impl Region {
 }
 
 pub const GIC_DISTRIBUTOR: Region = Region::new(0x3fff_0000, 0x1_0000);
+pub const BOOT_TIMER: u64 = 0x4000_0000;
 pub const RTC: Region = Region::new(0x4000_1000, 0x1000);
 pub const SERIAL: Region = Region::new(0x4000_2000, 0x1000);
 pub const PCI_BARS: Region = Region::new(0x5000_0000, 0x1000_0000);
@@ -45,7 +47,12 @@ pub const PCI_ECAM: Region = Region::new(0x7000_0000, 0x10_0000);
 pub const RAM_BASE: u64 = 0x8000_0000;
 /// The start of RAM that the guest's kernel is not told about.
 pub const RAM_RESERVED: usize = 2 << 20;
+/// Each has a 64 KiB page of the reserved RAM to itself, since the guest maps them differently.
+pub const GENERATION_ID: Region = Region::new(RAM_BASE + 0x2_0000, 16);
+const STEAL_TIMES: u64 = RAM_BASE + 0x1_0000;
 
+pub const PMU_PPI: u32 = 7;
+pub const FIRST_PPI_INTID: u32 = 16;
 /// Shared peripheral interrupts are numbered as in the device tree, from INTID 32.
 pub const FIRST_SPI_INTID: u32 = 32;
 pub const SERIAL_SPI: u32 = 0;
@@ -64,7 +71,6 @@ pub fn virtio_mmio(index: u32) -> (Region, u32) {
     (registers, SERIAL_SPI + 1 + index)
 }
 
-/// The fewest interrupt numbers that serve a VM. Linux sets up every one of them at boot.
-pub fn interrupt_count(virtio_mmio_devices: u32) -> u32 {
-    (FIRST_SPI_INTID + virtio_mmio(virtio_mmio_devices).1).next_multiple_of(32)
+pub fn steal_time(vcpu: u32) -> u64 {
+    STEAL_TIMES + 64 * u64::from(vcpu)
 }

@@ -8,10 +8,13 @@
 
 mod api;
 mod boot;
+mod bucket;
 mod bytes;
 mod capabilities;
 pub mod cli;
+mod clock;
 pub mod config;
+mod console;
 mod devices;
 #[doc(hidden)]
 pub mod disk_file;
@@ -33,6 +36,7 @@ mod logger;
 mod machine;
 mod memory;
 mod metrics;
+mod mmds;
 mod output;
 mod random;
 mod resources;
@@ -42,5 +46,6 @@ mod snapshot;
 mod socket;
 pub mod stats;
 mod terminal;
+mod userfault;
 
 pub use ending::Ending;

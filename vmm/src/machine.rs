@@ -4,7 +4,9 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, ensure};
 
+use crate::console::Console;
 use crate::devices::InterruptController;
+use crate::devices::boot_timer::BootTimer;
 use crate::devices::bus::Bus;
 use crate::devices::control::Devices;
 use crate::devices::rtc::Rtc;
@@ -18,8 +20,7 @@ use crate::devices::virtio::pci::{BorrowedFunction, PciBus, PciFunction};
 use crate::ending::CannotBorrow;
 use crate::events::{EventLoop, Watcher, lock};
 use crate::memory::Ram;
-use crate::output::{Output, standard_output};
-use crate::{layout, terminal};
+use crate::{layout, mmds};
 
 /// How the guest reaches virtio devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -35,6 +36,8 @@ pub struct Inventory {
     pub transport: Transport,
     /// Whether any is lendable or borrowed.
     pub has_loans: bool,
+    /// False only for a guest from an old snapshot.
+    pub has_generation_id: bool,
     virtio_devices: u32,
 }
 
@@ -56,6 +59,7 @@ impl Inventory {
         );
         Ok(Self {
             has_loans,
+            has_generation_id: true,
             serial,
             transport,
             virtio_devices: count.try_into()?,
@@ -68,20 +72,41 @@ impl Inventory {
             Transport::Pci => 0,
         }
     }
+
+    /// The one after those of the virtio devices.
+    pub fn generation_id_spi(self) -> u32 {
+        layout::virtio_mmio(self.mmio_devices()).1
+    }
+
+    /// The fewest interrupt numbers that serve the VM. Linux sets up every one of them at boot.
+    pub fn interrupt_count(self) -> u32 {
+        let shared = self.generation_id_spi() + u32::from(self.has_generation_id);
+        (layout::FIRST_SPI_INTID + shared).next_multiple_of(32)
+    }
+}
+
+/// What the process gives a VM, apart from its configuration. No snapshot holds any of it.
+#[derive(Default)]
+pub struct Fittings {
+    pub console: Console,
+    pub boot_timer: Option<BootTimer>,
+    pub metadata: Option<Arc<mmds::Service>>,
 }
 
 /// Creates every device. Returns how vCPUs reach them, and how the host does.
 pub fn assemble(
     inventory: Inventory,
     backends: Vec<Backend>,
+    fittings: Fittings,
     ram: Arc<Ram>,
     interrupts: Arc<dyn InterruptController>,
     events: &mut EventLoop,
 ) -> Result<(Bus, Devices)> {
     let mut bus = Bus::default();
+    bus.boot_timer = fittings.boot_timer;
     bus.insert(layout::RTC, Arc::new(Mutex::new(Rtc::default())));
     if inventory.serial {
-        let (input, output) = (terminal::console_input()?, Output::new(standard_output()?));
+        let (input, output) = fittings.console.ends()?;
         let serial =
             events.add(|watcher| Serial::new(input, output, interrupts.clone(), watcher))?;
         bus.insert(layout::SERIAL, Arc::new(SerialPort(serial)));
@@ -137,6 +162,9 @@ pub fn assemble(
     }
     if inventory.transport == Transport::Pci {
         pci.attach(&mut bus)?;
+    }
+    if let Some(service) = fittings.metadata {
+        devices.serve_metadata(service)?;
     }
     Ok((bus, devices))
 }

@@ -2,7 +2,6 @@
 //! builds and is tested there too.
 
 use std::io;
-use std::path::Path;
 
 use anyhow::Result;
 
@@ -12,9 +11,9 @@ use crate::devices::control::Devices;
 use crate::devices::virtio::backend::Backend;
 use crate::ending::Ending;
 use crate::events::EventLoop;
-use crate::machine::Transport;
+use crate::machine::{Fittings, Transport};
 use crate::resources::Resources;
-use crate::snapshot::Snapshot;
+use crate::snapshot::{Order, Snapshot};
 use crate::stats::TrapCounters;
 
 pub enum RunningVm {}
@@ -25,12 +24,13 @@ impl RunningVm {
         _: Transport,
         _: &str,
         _: Resources,
+        _: Fittings,
         _: &mut EventLoop,
     ) -> Result<Self> {
         Err(ProbeError::NotArm64.into())
     }
 
-    pub fn restore(_: Snapshot, _: Vec<Backend>, _: &mut EventLoop) -> Result<Self> {
+    pub fn restore(_: Snapshot, _: Vec<Backend>, _: Fittings, _: &mut EventLoop) -> Result<Self> {
         Err(ProbeError::NotArm64.into())
     }
 
@@ -38,7 +38,7 @@ impl RunningVm {
         match *self {}
     }
 
-    pub fn resume(&mut self, _: &EventLoop) {
+    pub fn resume(&mut self, _: &EventLoop) -> Result<()> {
         match *self {}
     }
 
@@ -46,7 +46,7 @@ impl RunningVm {
         match *self {}
     }
 
-    pub fn snapshot(&self, _: &VmConfig, _: &Path, _: &Path) -> Result<()> {
+    pub fn snapshot(&mut self, _: &VmConfig, _: &Order) -> Result<()> {
         match *self {}
     }
 

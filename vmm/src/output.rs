@@ -5,9 +5,13 @@ use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
+
+use crate::bucket::Bucket;
 use crate::events::wait_writable;
 
 /// How much output may wait for a slow reader before the guest is slowed down.
@@ -34,6 +38,14 @@ pub fn standard_output() -> io::Result<File> {
     Ok(own.unwrap_or(shared))
 }
 
+/// Opens a file or a FIFO. Opening it for reading too means that a FIFO needs no reader yet.
+pub fn open_stream(path: &Path) -> anyhow::Result<File> {
+    let mut options = File::options();
+    options.read(true).append(true).create(true);
+    let file = options.custom_flags(libc::O_NONBLOCK).open(path);
+    file.with_context(|| format!("cannot open {}", path.display()))
+}
+
 /// Buffered output that loses nothing to a slow reader, and does not wait for an absent one.
 pub struct Output {
     file: Arc<File>,
@@ -43,6 +55,8 @@ pub struct Output {
     stuck_since: Option<Instant>,
     /// Why bytes have been dropped.
     loss: Option<io::Error>,
+    /// The bytes that may be written, and when that was last worked out.
+    limit: Option<(Bucket, Instant)>,
 }
 
 /// A wait for the reader, to be made without holding any lock.
@@ -62,12 +76,32 @@ impl Output {
             patience: PATIENCE,
             stuck_since: None,
             loss: None,
+            limit: None,
         }
+    }
+
+    /// Drops what is written beyond a rate.
+    pub fn limited_to(self, bucket: Option<Bucket>) -> Self {
+        let limit = bucket.map(|bucket| (bucket, Instant::now()));
+        Self { limit, ..self }
+    }
+
+    fn admit(&mut self, len: usize) -> bool {
+        let Some((bucket, refilled_at)) = &mut self.limit else {
+            return true;
+        };
+        let now = Instant::now();
+        bucket.refill(now - std::mem::replace(refilled_at, now));
+        let has_tokens = bucket.delay(len as u64).is_none();
+        if has_tokens {
+            bucket.spend(len as u64);
+        }
+        has_tokens
     }
 
     /// Another way to the same file, without this one's backlog.
     pub fn afresh(&self) -> Self {
-        Self::new(self.file.clone())
+        Self::new(self.file.clone()).limited_to(self.limit.map(|(bucket, _)| bucket))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -127,7 +161,9 @@ pub fn unread() -> io::Error {
 
 impl Write for Output {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.backlog.len() < 2 * BACKLOG_LIMIT {
+        if !self.admit(bytes.len()) {
+            (self.loss).get_or_insert_with(|| io::Error::other("it exceeds its rate_limiter"));
+        } else if self.backlog.len() < 2 * BACKLOG_LIMIT {
             self.backlog.extend(bytes);
         } else {
             self.loss.get_or_insert_with(unread);
@@ -195,6 +231,29 @@ mod tests {
         assert_eq!(
             output.take_loss().unwrap().kind(),
             io::ErrorKind::BrokenPipe
+        );
+    }
+
+    #[test]
+    fn bytes_beyond_the_rate_are_dropped_and_that_is_told() {
+        let limit = crate::config::TokenBucket {
+            size: 3,
+            refill_time: 1 << 40,
+            one_time_burst: None,
+        };
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let mut output = Output::new(file.reopen().unwrap()).limited_to(Bucket::new(limit));
+        b"abcde"
+            .chunks(1)
+            .for_each(|byte| output.write_all(byte).unwrap());
+        output.send();
+        assert_eq!(std::fs::read(file).unwrap(), b"abc");
+        assert!(
+            output
+                .take_loss()
+                .unwrap()
+                .to_string()
+                .contains("rate_limiter")
         );
     }
 }

@@ -87,9 +87,9 @@ impl OpenFiles {
         self.complete(config)?;
         let files = (self.boot_files.as_ref())
             .context("there is no kernel; set kernel_image_path in the boot source")?;
-        let machine = &config.machine_config;
-        let mut ram = Ram::allocate(machine.mem_size_mib, machine.huge_pages)?;
+        let mut ram = Ram::for_vm(config)?;
         let images = boot::load(files, ram.bytes_mut())?;
+        (images.loaded(&ram)).for_each(|range| ram.changes.note_write(range));
         let hints = [
             boot::el2_hint(&config.nested, &images, ram.bytes_mut()),
             boot::pages_hint(&config.nested, &images, ram.bytes_mut(), host_page()),

@@ -2,12 +2,11 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use crate::output::{Output, unread};
+use crate::output::{Output, open_stream, unread};
 
 /// Takes whole lines, and never waits for its reader.
 pub struct LineSink(Output);
@@ -17,13 +16,8 @@ impl LineSink {
         Self(Output::new(file))
     }
 
-    /// Opens a file or a FIFO. Opening it for reading too means that a FIFO needs no reader yet.
     pub fn open(path: &Path) -> Result<Self> {
-        let mut options = File::options();
-        options.read(true).append(true).create(true);
-        let file = options.custom_flags(libc::O_NONBLOCK).open(path);
-        let file = file.with_context(|| format!("cannot open {}", path.display()))?;
-        Ok(Self::new(file))
+        open_stream(path).map(Self::new)
     }
 
     /// Drops the line if the reader has not yet taken all of the one before.

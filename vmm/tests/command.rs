@@ -32,8 +32,8 @@ fn bad_arguments_exit_153() {
         ("--no-api --config-file c --no-api", "multiple times"),
         ("--no-api --config-file c --id a_b", "hyphens"),
         (
-            "--no-api --config-file c --boot-timer",
-            "--boot-timer is not supported",
+            "--no-api --config-file c --no-seccomp --seccomp-filter f",
+            "cannot be used with",
         ),
         ("--seccomp-level=0", "use --no-seccomp"),
     ] {
@@ -64,7 +64,7 @@ fn a_file_in_the_place_of_the_api_socket_is_fatal_and_survives() {
 fn versions_are_printed_as_clients_parse_them() {
     for (flag, start) in [
         ("--version", "Firecracker v1."),
-        ("--snapshot-version", "v1."),
+        ("--snapshot-version", "v2."),
     ] {
         let mut command = Command::new(env!("CARGO_BIN_EXE_nestvm-vmm"));
         let output = command.arg(flag).output().unwrap();

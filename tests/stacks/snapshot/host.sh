@@ -39,7 +39,7 @@ kill_vmm() {
 
 # Waits until COUNT lines of the console match PATTERN.
 await() {
-    for _ in $(seq 300); do
+    for _ in $(seq "${patience:-300}"); do
         [ "$(grep -c "$2" console)" -lt "$1" ] || return 0
         ! grep -q BROKEN console && kill -0 "$vmm" || break
         sleep 0.1
@@ -70,4 +70,4 @@ load() {
         \"mem_backend\": {\"backend_type\": \"File\", \"backend_path\": \"$1/memory\"}}"
 }
 
-state_json() { tail -c +25 "$1/state" | head -c -4; }
+state_json() { tail -c +25 "$1/state" | head -c -4 | gunzip; }

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use crate::config::{HugePages, null_as_default};
 use crate::instance::updates::MachineUpdate;
 use crate::instance::{Action, Control, Setting};
-use crate::snapshot::Overrides;
+use crate::snapshot::{MemorySource, Order, Overrides};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -93,12 +93,12 @@ enum SnapshotType {
 
 impl SnapshotCreate {
     pub fn into_action(self) -> Result<Action> {
-        ensure!(
-            self.snapshot_type != Some(SnapshotType::Diff),
-            "`snapshot_type` Diff is not supported by nestvm-vmm; use Full"
-        );
-        let (state, memory) = (self.snapshot_path, self.mem_file_path);
-        Ok(Control::Snapshot { state, memory }.into())
+        let order = Order {
+            state: self.snapshot_path,
+            memory: self.mem_file_path,
+            is_diff: self.snapshot_type == Some(SnapshotType::Diff),
+        };
+        Ok(Control::Snapshot(order).into())
     }
 }
 
@@ -117,6 +117,7 @@ pub struct SnapshotLoad {
     stats_override: Option<SocketOverride>,
     huge_pages: Option<RestoredPages>,
     clock_realtime: Option<bool>,
+    trust_memory_file: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -154,22 +155,22 @@ enum RestoredPages {
 
 impl SnapshotLoad {
     pub fn into_action(self) -> Result<Action> {
-        for (name, value) in [
-            ("track_dirty_pages", self.track_dirty_pages),
-            ("enable_diff_snapshots", self.enable_diff_snapshots),
-            ("clock_realtime", self.clock_realtime),
-        ] {
-            ensure!(
-                value != Some(true),
-                "`{name}` is not supported by nestvm-vmm; remove it"
-            );
-        }
+        ensure!(
+            self.clock_realtime != Some(true),
+            "`clock_realtime` is not supported by nestvm-vmm; remove it"
+        );
+        let is_trusted = self.trust_memory_file == Some(true);
         let memory = match (self.mem_backend, self.mem_file_path) {
             (Some(backend), None) if backend.backend_type == BackendType::Uffd => {
-                bail!("`backend_type` Uffd is not supported by nestvm-vmm; use File")
+                MemorySource::Handler(backend.backend_path)
             }
-            (Some(backend), None) => backend.backend_path,
-            (None, Some(path)) => path,
+            (
+                Some(MemoryBackend {
+                    backend_path: path, ..
+                }),
+                None,
+            )
+            | (None, Some(path)) => MemorySource::File { path, is_trusted },
             _ => bail!("give exactly one of `mem_backend` and `mem_file_path`"),
         };
         let taps = self.network_overrides.into_iter();
@@ -177,6 +178,8 @@ impl SnapshotLoad {
             taps: taps.map(|tap| (tap.iface_id, tap.host_dev_name)).collect(),
             vsock_path: self.vsock_override.map(|vsock| vsock.uds_path),
             stats_path: self.stats_override.map(|stats| stats.uds_path),
+            track_dirty_pages: [self.track_dirty_pages, self.enable_diff_snapshots]
+                .contains(&Some(true)),
             huge_pages: match self.huge_pages {
                 None | Some(RestoredPages::Snapshot) => None,
                 Some(RestoredPages::None) => Some(HugePages::None),

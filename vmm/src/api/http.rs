@@ -5,6 +5,8 @@ use std::fmt::{Display, Write};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
+use crate::mmds::StoreFull;
+
 const MAX_HEAD_LEN: usize = 8 << 10;
 const MAX_HEADERS: usize = 64;
 
@@ -106,7 +108,8 @@ impl Response {
 
     /// For a well-formed request that was refused or failed.
     pub fn fault(cause: &anyhow::Error) -> Self {
-        Self::new(400, Some(json!({"fault_message": format!("{cause:#}")})))
+        let status = if cause.is::<StoreFull>() { 413 } else { 400 };
+        Self::new(status, Some(json!({"fault_message": format!("{cause:#}")})))
     }
 
     /// For what never became a request.

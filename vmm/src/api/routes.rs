@@ -10,10 +10,11 @@ use super::bodies::{
 };
 use super::http::Request;
 use crate::config::{
-    Balloon, BorrowedDevice, Drive, Entropy, Folder, Json, NetworkInterface, Vsock,
+    Balloon, BorrowedDevice, CpuTemplate, Drive, Entropy, Folder, Json, MmdsVersion,
+    NetworkInterface, Vsock,
 };
 use crate::devices::virtio::backend::DeviceConfig;
-use crate::instance::{Action, Control, Query, Setting};
+use crate::instance::{Action, Control, MetadataRequest, Query, Setting};
 
 pub struct Route {
     pub method: &'static str,
@@ -40,6 +41,8 @@ const fn route(
     }
 }
 
+/// Its body can be any JSON.
+const METADATA: &str = "/mmds";
 const DRIVE: &str = "/drives/{drive_id}";
 const INTERFACE: &str = "/network-interfaces/{iface_id}";
 
@@ -51,6 +54,7 @@ pub const ROUTES: &[Route] = &[
     route("GET", "/machine-config", "machine_cfg", |_| Ok(Query::Machine.into())),
     route("GET", "/balloon", "balloon", |_| Ok(Query::Balloon.into())),
     route("GET", "/balloon/statistics", "balloon_stats", |_| Ok(Control::BalloonStatistics.into())),
+    route("GET", METADATA, "mmds", |_| Ok(Action::Metadata(MetadataRequest::Read))),
 
     route("PUT", "/boot-source", "boot_source", |body| read(body, Setting::BootSource)),
     route("PUT", "/machine-config", "machine_cfg", |body| read(body, Setting::Machine)),
@@ -62,6 +66,15 @@ pub const ROUTES: &[Route] = &[
     route("PUT", "/balloon", "balloon", device::<Balloon>),
     route("PUT", "/entropy", "entropy", device::<Entropy>),
     route("PUT", "/nested", "nested", |body| read(body, Setting::Nested)),
+    route("PUT", "/cpu-config", "cpu_cfg", |body| {
+        Json::new(body.text).parse::<CpuTemplate>()?;
+        read(body, Setting::CpuTemplate)
+    }),
+    route("PUT", "/mmds/config", "mmds", |body| read(body, Setting::Mmds)),
+    route("PUT", METADATA, "mmds", |body| {
+        read(body, |data| Action::Metadata(MetadataRequest::Replace(data)))
+    }),
+    route("PUT", "/serial", "serial", |body| read(body, Action::Console)),
     route("PUT", "/logger", "logger", |body| read(body, Action::Logger)),
     route("PUT", "/metrics", "metrics", |body| read(body, Action::Metrics)),
     route("PUT", "/actions", "actions", |body| check(body, InstanceAction::into_action)),
@@ -71,6 +84,9 @@ pub const ROUTES: &[Route] = &[
     route("PUT", "/snapshot/load", "snapshot_load", |body| check(body, SnapshotLoad::into_action)),
 
     route("PATCH", "/machine-config", "machine_cfg", |body| check(body, update_machine)),
+    route("PATCH", METADATA, "mmds", |body| {
+        read(body, |patch| Action::Metadata(MetadataRequest::Merge(patch)))
+    }),
     route("PATCH", "/vm", "vm", |body| read::<VmUpdate, _>(body, Control::from)),
     route("PATCH", DRIVE, "drive", |body| read(body, Control::UpdateDrive)),
     route("PATCH", INTERFACE, "network", |body| read(body, Control::UpdateInterface)),
@@ -85,13 +101,10 @@ pub const ROUTES: &[Route] = &[
 ];
 
 /// Firecracker's routes for what this VMM lacks, by prefix.
-const MISSING: [(&str, &str); 6] = [
+const MISSING: [(&str, &str); 3] = [
     ("/balloon/hinting", "free page hinting"),
-    ("/cpu-config", "a CPU template"),
     ("/hotplug/memory", "memory hot-plug"),
-    ("/mmds", "MMDS"),
     ("/pmem", "pmem"),
-    ("/serial", "redirecting the serial port"),
 ];
 
 const DEPRECATED_FIELDS: [(&str, &str); 4] = [
@@ -159,7 +172,10 @@ impl Route {
         }
         ensure!(!body.is_empty(), "a {} request needs a body", self.method);
         let mut body = Json::new(str::from_utf8(body)?);
-        let fields: serde_json::Map<String, Value> = body.parse()?;
+        let fields: serde_json::Map<String, Value> = match self.path {
+            METADATA => Default::default(),
+            _ => body.parse()?,
+        };
         let action = (self.read)(&mut body)?;
 
         if let Some((_, name)) = self.path.trim_end_matches('}').split_once('{') {
@@ -175,8 +191,10 @@ impl Route {
         let deprecated = DEPRECATED_FIELDS.iter().any(|(path, name)| {
             *path == self.path && fields.get(*name).is_some_and(|value| !value.is_null())
         });
+        let is_old_mmds = matches!(&action, Action::Configure(Setting::Mmds(mmds))
+            if mmds.version == MmdsVersion::V1);
         let remarks = Remarks {
-            uses_deprecated_field: deprecated,
+            uses_deprecated_field: deprecated || is_old_mmds,
             ignored_fields: body.ignored,
         };
         Ok((action, remarks))

@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 use vm_fdt::{FdtWriter, FdtWriterResult};
 
 use super::Images;
+use super::caches::{Cache, Kind};
 use crate::layout::{self, RAM_RESERVED, Region};
 use crate::machine::{Inventory, Transport};
 use crate::memory::Ram;
@@ -11,6 +12,8 @@ use crate::memory::Ram;
 const GIC_PHANDLE: u32 = 1;
 const ITS_PHANDLE: u32 = 2;
 const CLOCK_PHANDLE: u32 = 3;
+/// Followed by those of the shared caches, by level and first processor.
+const CACHE_PHANDLES: u32 = 0x100;
 const CLOCK_HZ: u32 = 24_000_000;
 
 const SPI: u32 = 0;
@@ -28,6 +31,8 @@ pub struct Platform<'a> {
     pub cmdline: &'a str,
     pub mpidrs: &'a [u64],
     pub el2: bool,
+    pub pmu: bool,
+    pub caches: &'a [Cache],
     pub inventory: Inventory,
 }
 
@@ -42,10 +47,7 @@ impl Platform<'_> {
             tree.len() as u64 <= place.size,
             "the device tree is too large"
         );
-        let place = (self.ram.offsets(place.base, tree.len()))
-            .context("the device tree lies outside RAM")?;
-        self.ram.slice(place).copy_from(&tree);
-        Ok(())
+        (self.ram.write(place.base, &tree)).context("the device tree")
     }
 
     fn build(&self, seed: &[u8]) -> FdtWriterResult<Vec<u8>> {
@@ -89,16 +91,24 @@ impl Platform<'_> {
     fn processors(&self, fdt: &mut FdtWriter) -> FdtWriterResult<()> {
         node(fdt, "cpus", |fdt| {
             cell_sizes(fdt, 2, 0)?;
-            self.mpidrs.iter().try_for_each(|mpidr| {
+            self.mpidrs.iter().enumerate().try_for_each(|(cpu, mpidr)| {
                 let affinity = mpidr & 0xff_00ff_ffff;
                 node(fdt, &format!("cpu@{affinity:x}"), |fdt| {
                     fdt.property_string("device_type", "cpu")?;
                     fdt.property_string("compatible", "arm,armv8")?;
                     fdt.property_string("enable-method", "psci")?;
-                    fdt.property_u64("reg", affinity)
+                    fdt.property_u64("reg", affinity)?;
+                    self.cache_level(fdt, 1, cpu)?;
+                    self.outer_caches(fdt, cpu)
                 })
             })
         })?;
+        if self.pmu {
+            node(fdt, "pmu", |fdt| {
+                fdt.property_string("compatible", "arm,armv8-pmuv3")?;
+                fdt.property_array_u32("interrupts", &[PPI, layout::PMU_PPI, LEVEL_HIGH])
+            })?;
+        }
         node(fdt, "psci", |fdt| {
             fdt.property("compatible", b"arm,psci-1.0\0arm,psci-0.2\0")?;
             // An EL2 guest's HVC would go to the guest itself.
@@ -109,6 +119,43 @@ impl Platform<'_> {
             fdt.property_null("always-on")?;
             let interrupts = TIMER_PPIS.map(|number| [PPI, number, LEVEL_HIGH]);
             fdt.property_array_u32("interrupts", interrupts.as_flattened())
+        })
+    }
+
+    /// The properties of a processor's caches at one level, and the link to its next.
+    fn cache_level(&self, fdt: &mut FdtWriter, level: u32, cpu: usize) -> FdtWriterResult<()> {
+        for cache in self.caches.iter().filter(|cache| cache.level == level) {
+            let prefix = match cache.kind {
+                Kind::Instruction => "i-",
+                Kind::Data => "d-",
+                Kind::Unified => fdt.property_null("cache-unified").map(|()| "")?,
+            };
+            for (name, value) in [
+                ("size", cache.bytes),
+                ("line-size", cache.line_bytes),
+                ("sets", cache.sets),
+            ] {
+                value.map_or(Ok(()), |it| {
+                    fdt.property_u32(&format!("{prefix}cache-{name}"), it)
+                })?;
+            }
+        }
+        match self.caches.iter().find(|cache| cache.level > level) {
+            Some(next) => fdt.property_u32("next-level-cache", cache_phandle(next, cpu)),
+            None => Ok(()),
+        }
+    }
+
+    /// A cache beyond the first level is a child of the first processor that shares it.
+    fn outer_caches(&self, fdt: &mut FdtWriter, cpu: usize) -> FdtWriterResult<()> {
+        let is_first = |cache: &&Cache| cache.level > 1 && cpu.is_multiple_of(cache.sharers);
+        self.caches.iter().filter(is_first).try_for_each(|cache| {
+            node(fdt, &format!("l{}-cache", cache.level), |fdt| {
+                fdt.property_string("compatible", "cache")?;
+                fdt.property_u32("cache-level", cache.level)?;
+                fdt.property_phandle(cache_phandle(cache, cpu))?;
+                self.cache_level(fdt, cache.level, cpu)
+            })
         })
     }
 
@@ -151,6 +198,11 @@ impl Platform<'_> {
             fdt.property_u32("clocks", CLOCK_PHANDLE)?;
             fdt.property_string("clock-names", "apb_pclk")
         })?;
+        device(fdt, "vmgenid", &[layout::GENERATION_ID], |fdt| {
+            fdt.property_string("compatible", "microsoft,vmgenid")?;
+            let spi = self.inventory.generation_id_spi();
+            fdt.property_array_u32("interrupts", &[SPI, spi, EDGE_RISING])
+        })?;
         if self.inventory.serial {
             device(fdt, "uart", &[layout::SERIAL], |fdt| {
                 fdt.property_string("compatible", "ns16550a")?;
@@ -170,6 +222,11 @@ impl Platform<'_> {
             Transport::Mmio => Ok(()),
         }
     }
+}
+
+fn cache_phandle(cache: &Cache, cpu: usize) -> u32 {
+    let first = u32::try_from(cpu - cpu % cache.sharers).expect("there are few processors");
+    CACHE_PHANDLES * cache.level + first
 }
 
 fn pci_host(fdt: &mut FdtWriter) -> FdtWriterResult<()> {

@@ -1,5 +1,6 @@
 //! Linux's arm64 boot protocol: the kernel, the initrd, the command line and the device tree.
 
+pub mod caches;
 pub mod cmdline;
 pub mod fdt;
 pub mod kernel;
@@ -18,6 +19,7 @@ use crate::config::{BootSource, Nested};
 use crate::ending::WrongMemorySize::FarTooSmall;
 use crate::input_file::open_sized;
 use crate::layout::{RAM_BASE, RAM_RESERVED, Region};
+use crate::memory::Ram;
 
 /// Room for the device tree, at the end of RAM.
 const FDT_SPACE: usize = 64 << 10;
@@ -39,6 +41,14 @@ pub struct Images {
     kernel: Range<usize>,
     pub initrd: Option<Region>,
     pub fdt: Region,
+}
+
+impl Images {
+    /// Where the kernel and the initrd lie, from the start of RAM.
+    pub fn loaded(&self, ram: &Ram) -> impl Iterator<Item = Range<usize>> {
+        let initrd = (self.initrd).and_then(|at| ram.offsets(at.base, at.size.try_into().ok()?));
+        initrd.into_iter().chain([self.kernel.clone()])
+    }
 }
 
 /// A boot source's files. They can be loaded again after a start has failed.
@@ -162,7 +172,6 @@ mod tests {
 
     use super::*;
     use crate::config::HugePages;
-    use crate::memory::Ram;
 
     fn load_into(ram: &mut [u8], initrd: &[u8]) -> Result<Images> {
         let dir = tempfile::tempdir().unwrap();

@@ -3,24 +3,11 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use clap::builder::BoolishValueParser;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
 
 use crate::config::Logger;
-
-const UNSUPPORTED: &str = "is not supported by nestvm-vmm";
-
-/// Firecracker's flags that this VMM lacks.
-const MISSING_FLAGS: [(&str, &str); 5] = [
-    ("--boot-timer", UNSUPPORTED),
-    ("--metadata", UNSUPPORTED),
-    ("--mmds-size-limit", UNSUPPORTED),
-    ("--seccomp-filter", UNSUPPORTED),
-    (
-        "--seccomp-level",
-        "is gone from Firecracker; remove it, or for level 0 use --no-seccomp",
-    ),
-];
 
 /// Runs one arm64 virtual machine, whose guest can be a hypervisor, as Firecracker would.
 #[derive(Debug, Parser)]
@@ -38,12 +25,27 @@ pub struct Arguments {
     /// Put virtio devices on PCI instead of MMIO, which halves the traps per request
     #[arg(long)]
     pub enable_pci: bool,
+    /// Start the guest at EL2, so that it can be a hypervisor, whatever the configuration says
+    #[arg(long, env = "NESTVM_ENABLE_NV2", value_parser = BoolishValueParser::new())]
+    pub enable_nv2: bool,
+    /// Log the time at which the guest writes 123 to address 0x40000000
+    #[arg(long)]
+    pub boot_timer: bool,
+    /// JSON for the metadata service to start with
+    #[arg(long, value_name = "PATH")]
+    pub metadata: Option<PathBuf>,
+    /// The most metadata, as compact JSON [default: --http-api-max-payload-size]
+    #[arg(long, value_name = "BYTES")]
+    pub mmds_size_limit: Option<usize>,
     /// The VM's name: up to 64 letters, digits and hyphens
     #[arg(long, default_value = "anonymous-instance", value_parser = parse_id)]
     pub id: String,
     /// Install no system call filter
     #[arg(long)]
     pub no_seccomp: bool,
+    /// Use these filters, compiled by Firecracker's seccompiler-bin, instead of the built-in ones
+    #[arg(long, value_name = "PATH", conflicts_with = "no_seccomp")]
+    pub seccomp_filter: Option<PathBuf>,
     /// Write how the VM ended to this file, as JSON
     #[arg(long, value_name = "PATH")]
     pub end_report: Option<PathBuf>,
@@ -105,17 +107,14 @@ impl Arguments {
     pub fn read(words: impl Iterator<Item = OsString>) -> Result<Self, clap::Error> {
         // Firecracker ignores everything after a bare `--`.
         let words: Vec<_> = words.take_while(|word| word != "--").collect();
-        match MISSING_FLAGS.iter().find(|(flag, _)| {
-            words
-                .iter()
-                .any(|word| word.to_string_lossy().split('=').next() == Some(flag))
-        }) {
-            Some((flag, fate)) => {
-                let message = format!("{flag} {fate}");
-                Err(Self::command().error(ErrorKind::UnknownArgument, message))
-            }
-            None => Self::try_parse_from(words),
+        let is_retired = |word: &OsString| word.as_encoded_bytes().starts_with(b"--seccomp-level");
+        if words.iter().any(is_retired) {
+            return Err(Self::command().error(
+                ErrorKind::UnknownArgument,
+                "--seccomp-level is gone from Firecracker; remove it, or for level 0 use --no-seccomp",
+            ));
         }
+        Self::try_parse_from(words)
     }
 
     pub fn logger(&self) -> Logger {

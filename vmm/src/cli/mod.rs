@@ -1,31 +1,33 @@
 //! The `nestvm-vmm` command, with Firecracker's flags and exit codes.
 
 mod arguments;
+mod files;
 pub(crate) mod process;
 
-use std::io::{self, Read, Write};
+use std::env;
+use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
-use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use rustix::time::ClockId;
 
 use crate::api::Api;
-use crate::config::{self, Json, VmConfig};
+use crate::clock::microseconds;
+use crate::config;
 use crate::devices::virtio::backend::OpenOptions;
 use crate::ending::Ending;
 use crate::events::EventLoop;
 use crate::instance::{FIRECRACKER_VERSION, Instance, Options};
 use crate::machine::Transport;
 use crate::metrics::Metrics;
-use crate::{end_report, logger, seccomp, snapshot, terminal};
+use crate::seccomp::{self, CustomFilters};
+use crate::{end_report, logger, mmds, snapshot, terminal};
 use arguments::Arguments;
 
 const FAILURE: u8 = 1;
 const BAD_LOG_LEVEL: u8 = 152;
 const BAD_ARGUMENTS: u8 = 153;
-const MAX_CONFIG_LEN: u64 = 1 << 20;
 
 /// Does what the process's arguments say, and returns its exit code.
 pub fn main() -> ExitCode {
@@ -56,14 +58,7 @@ pub fn command() -> clap::Command {
 }
 
 fn fail(error: &anyhow::Error, code: u8) -> ExitCode {
-    // The failure at hand says more than a failure to report it could.
-    let _ = end_report::write(&Ending::of_failure(error));
-    // Whoever has a log file may not be reading standard error.
-    if logger::has_own_file() {
-        log::error!("{error:#}");
-    }
-    // With the stream closed, there is nobody to tell.
-    let _ = writeln!(io::stderr(), "nestvm-vmm: {error:#}");
+    end_report::fail(error);
     code.into()
 }
 
@@ -90,11 +85,19 @@ fn serve(arguments: &Arguments) -> Result<Ending> {
     logger::install(&arguments.id)?;
     logger::configure(&arguments.logger())?;
     if !arguments.no_seccomp {
-        seccomp::enable()?;
+        let read = |path: &Path| {
+            CustomFilters::read(path)
+                .with_context(|| format!("--seccomp-filter {}", path.display()))
+        };
+        seccomp::enable(arguments.seccomp_filter.as_deref().map(read).transpose()?)?;
     }
     let config = (arguments.config_file.as_deref())
-        .map(|path| read_config(path).with_context(|| path.display().to_string()))
+        .map(|path| {
+            files::read_config(path, arguments.enable_nv2)
+                .with_context(|| path.display().to_string())
+        })
         .transpose()?;
+    let metadata = metadata(arguments)?;
 
     let mut events = EventLoop::new().context("cannot create the event loop")?;
     let max_body_len = arguments.http_api_max_payload_size;
@@ -109,12 +112,14 @@ fn serve(arguments: &Arguments) -> Result<Ending> {
             Transport::Mmio
         },
         has_api: api.is_some(),
+        has_boot_timer: arguments.boot_timer,
+        always_el2: arguments.enable_nv2,
         devices: OpenOptions {
             exit_on_write_error: arguments.exit_on_write_error,
             ..Default::default()
         },
     };
-    let mut instance = Instance::new(options, metrics(arguments)?);
+    let mut instance = Instance::new(options, metrics(arguments)?, metadata);
     if let Some(config) = config {
         instance.start_with(config, &mut events)?;
     }
@@ -130,24 +135,13 @@ fn serve(arguments: &Arguments) -> Result<Ending> {
     instance.finish(&events)
 }
 
-fn read_config(path: &Path) -> Result<VmConfig> {
-    let mut bytes = Vec::new();
-    let mut file = fs::File::open(path)?.take(MAX_CONFIG_LEN + 1);
-    file.read_to_end(&mut bytes)?;
-    ensure!(
-        file.limit() > 0,
-        "a configuration can be at most 1 MiB long"
-    );
-    let text = String::from_utf8(bytes).context("save it as UTF-8")?;
-    let mut json = Json::new(&text);
-    let config = VmConfig::parse_unvalidated(&mut json)?;
-    // Apart, because `validate` does not say of what kind an error is.
-    config.validate_memory()?;
-    config.validate()?;
-    for key in json.ignored {
-        logger::advise(&format!("the configuration's key {key:?} is ignored"));
+fn metadata(arguments: &Arguments) -> Result<mmds::Store> {
+    let limit = (arguments.mmds_size_limit).unwrap_or(arguments.http_api_max_payload_size);
+    match &arguments.metadata {
+        Some(path) => files::read_metadata(path, limit)
+            .with_context(|| format!("--metadata {}", path.display())),
+        None => Ok(mmds::Store::new(limit)),
     }
-    Ok(config)
 }
 
 fn metrics(arguments: &Arguments) -> Result<Metrics> {
@@ -159,11 +153,11 @@ fn metrics(arguments: &Arguments) -> Result<Metrics> {
         })?;
     }
     if let Some(start) = arguments.start_time_us {
-        let spent = process::microseconds(ClockId::Monotonic).saturating_sub(start);
+        let spent = microseconds(ClockId::Monotonic).saturating_sub(start);
         metrics.set("api_server", "process_startup_time_us", spent);
     }
     if let Some(start) = arguments.start_time_cpu_us {
-        let own = process::microseconds(ClockId::ProcessCPUTime).saturating_sub(start);
+        let own = microseconds(ClockId::ProcessCPUTime).saturating_sub(start);
         let spent = own.saturating_add(arguments.parent_cpu_time_us);
         metrics.set("api_server", "process_startup_time_cpu_us", spent);
     }

@@ -1,13 +1,12 @@
-//! What belongs to the whole process: limits, fatal signals, panics and clocks.
+//! What belongs to the whole process: limits, fatal signals and panics.
 
 use std::ffi::{c_int, c_void};
 use std::{io, mem, panic, ptr};
 
 use rustix::process::{Resource, getrlimit, setrlimit};
-use rustix::time::{ClockId, clock_gettime};
 
 use crate::ending::Ending;
-use crate::seccomp::violation;
+use crate::seccomp::{self, violation};
 use crate::{end_report, terminal};
 
 /// With Firecracker's exit codes. Those without one kill the process as usual, once it has tidied up.
@@ -49,7 +48,7 @@ unsafe extern "C" fn on_fatal_signal(signal: c_int, info: *mut libc::siginfo_t, 
     terminal::restore();
     if signal == libc::SIGSYS {
         // SAFETY: the caller promises that it is valid.
-        violation::report(unsafe { &*info });
+        violation::report(unsafe { &*info }, seccomp::is_custom());
     }
     let Some((_, name, code)) = FATAL_SIGNALS.iter().find(|(fatal, ..)| *fatal == signal) else {
         return;
@@ -63,12 +62,6 @@ unsafe extern "C" fn on_fatal_signal(signal: c_int, info: *mut libc::siginfo_t, 
         libc::signal(signal, libc::SIG_DFL);
         libc::raise(signal);
     }
-}
-
-/// The reading of one of Linux's standard clocks.
-pub fn microseconds(clock: ClockId) -> u64 {
-    let time = clock_gettime(clock);
-    (time.tv_sec * 1_000_000 + time.tv_nsec / 1000).cast_unsigned()
 }
 
 /// Makes a fatal signal, or a panic on any thread, restore the terminal and end the process.

@@ -28,7 +28,7 @@ pub struct Drive {
     /// Whether the guest can flush.
     #[serde(default, deserialize_with = "null_as_default")]
     pub cache_type: CacheType,
-    /// Must be `Sync`.
+    /// Whether requests that wait for storage do so one by one, or together.
     #[serde(default, deserialize_with = "null_as_default")]
     pub io_engine: IoEngine,
     /// Limits reads and writes together.
@@ -72,13 +72,13 @@ pub enum CacheType {
     Writeback,
 }
 
-/// How Firecracker would perform a drive's I/O.
+/// How a drive performs the requests that have to wait for storage.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum IoEngine {
     /// Ordinary system calls.
     #[default]
     Sync,
-    /// io_uring. Recognised only to be refused.
+    /// io_uring, with all of them in flight at once.
     Async,
 }
 

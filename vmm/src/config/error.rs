@@ -14,3 +14,11 @@ pub enum ConfigError {
     #[error("{0} is not supported by nestvm-vmm; remove it")]
     Unsupported(&'static str),
 }
+
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err(ConfigError::Invalid(format!($($message)+)));
+        }
+    };
+}

@@ -12,7 +12,10 @@ impl VmConfig {
     /// Parses and validates the text of a configuration file.
     pub fn from_json(text: &str) -> Result<Self, ConfigError> {
         let config = Self::parse_unvalidated(&mut Json::new(text))?;
-        config.validate()?;
+        let mut checked = config.clone();
+        // Only the VMM opens a template's file.
+        checked.cpu_config.take_if(|template| template.is_string());
+        checked.validate()?;
         Ok(config)
     }
 

@@ -3,14 +3,21 @@
 //! These types open nothing. They gain fields over time, so end every struct literal with
 //! `..Default::default()`.
 
-mod devices;
+#[macro_use]
 mod error;
+
+mod cpu_template;
+mod devices;
 mod file;
 mod json;
+mod mmds;
 mod retired;
 mod validate;
 mod vm;
 
+pub(crate) use cpu_template::CpuTemplate;
+#[cfg(target_arch = "aarch64")]
+pub(crate) use cpu_template::feature;
 pub use devices::{
     Balloon, BorrowedDevice, CacheType, Drive, Entropy, Folder, ImageType, IoEngine,
     NetworkInterface, RateLimiter, TokenBucket, Vsock,
@@ -19,5 +26,6 @@ pub(crate) use devices::{MAX_TAG_BYTES, parse_mac};
 pub use error::ConfigError;
 pub use json::nearest_valid_name;
 pub(crate) use json::{Json, null_as_default};
+pub use mmds::{MmdsConfig, MmdsVersion};
 pub use validate::{MAX_DELAY_US, MAX_VCPUS};
 pub use vm::{BootSource, HugePages, Logger, MachineConfig, Metrics, Nested, VmConfig};

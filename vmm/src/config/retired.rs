@@ -11,7 +11,7 @@ const RETIRED: [(&str, &str, &str); 20] = [
     ("log_fifo", "log_path", "the field is now `log_path`"),
     ("metrics_fifo", "log_path", "the field is now `metrics_path`, under `metrics`"),
     ("options", "log_path", REMOVE),
-    ("allow_mmds_requests", "iface_id", "it moved to MMDS, which nestvm-vmm lacks; remove it"),
+    ("allow_mmds_requests", "iface_id", "`network_interfaces` of the MMDS configuration now takes its place"),
     ("state", "iface_id", REMOVE),
     ("state", "drive_id", REMOVE),
     ("permissions", "drive_id", "the field is now `is_read_only`"),

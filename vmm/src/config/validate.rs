@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use log::LevelFilter;
 
-use super::devices::{Balloon, Drive, IoEngine, MAX_TAG_BYTES, NetworkInterface, Vsock, parse_mac};
+use super::devices::{Balloon, Drive, MAX_TAG_BYTES, NetworkInterface, Vsock, parse_mac};
 use super::error::ConfigError;
 use super::vm::{HugePages, Logger, MachineConfig, Nested, VmConfig};
 use crate::ending::WrongMemorySize;
@@ -13,14 +13,6 @@ use crate::ending::WrongMemorySize;
 pub const MAX_VCPUS: u32 = 32;
 /// The longest `delay_us`. A pause has to wait for it.
 pub const MAX_DELAY_US: u32 = 1_000_000;
-
-macro_rules! require {
-    ($condition:expr, $($message:tt)+) => {
-        if !$condition {
-            return Err(ConfigError::Invalid(format!($($message)+)));
-        }
-    };
-}
 
 fn refuse<const N: usize>(features: [(&'static str, bool); N]) -> Result<(), ConfigError> {
     match features.into_iter().find(|(_, used)| *used) {
@@ -33,20 +25,18 @@ impl VmConfig {
     /// Checks everything that can be checked without opening a file or asking the host.
     pub fn validate(&self) -> Result<(), ConfigError> {
         refuse([
-            ("`mmds-config`", self.mmds_config.is_some()),
-            ("`cpu-config`", self.cpu_config.is_some()),
             ("`memory-hotplug`", self.memory_hotplug.is_some()),
             ("`pmem`", !self.pmem.is_empty()),
         ])?;
         self.machine_config.validate()?;
         (self.validate_memory()).map_err(|error| ConfigError::Invalid(error.to_string()))?;
         self.nested.validate()?;
+        self.vcpu_features()?;
         self.vsock.iter().try_for_each(Vsock::validate)?;
         self.logger.as_ref().map(Logger::level_filter).transpose()?;
-        if let Some(balloon) = &self.balloon {
-            balloon.validate(&self.machine_config)?;
-        }
+        self.balloon.iter().try_for_each(Balloon::validate)?;
         validate_interfaces(&self.network_interfaces)?;
+        self.validate_mmds()?;
         self.validate_borrowing()?;
         self.validate_folders()?;
 
@@ -106,12 +96,7 @@ impl VmConfig {
 
 impl MachineConfig {
     fn validate(&self) -> Result<(), ConfigError> {
-        let template = self.cpu_template.as_deref();
-        refuse([
-            ("`smt`", self.smt),
-            ("`track_dirty_pages`", self.track_dirty_pages),
-            ("`cpu_template`", !matches!(template, None | Some("None"))),
-        ])?;
+        refuse([("`smt`", self.smt)])?;
         let vcpus = self.vcpu_count;
         require!(
             (1..=MAX_VCPUS).contains(&vcpus),
@@ -123,7 +108,6 @@ impl MachineConfig {
 
 impl Nested {
     fn validate(&self) -> Result<(), ConfigError> {
-        require!(self.el2 || !self.e2h0, "nested.e2h0 needs nested.el2");
         if let Some(bits) = self.sve_vl {
             require!(
                 (128..=2048).contains(&bits) && bits.is_multiple_of(128),
@@ -136,10 +120,7 @@ impl Nested {
 
 impl Drive {
     fn validate(&self) -> Result<(), ConfigError> {
-        refuse([
-            ("a drive's `socket`", self.socket.is_some()),
-            ("`io_engine` Async", self.io_engine == IoEngine::Async),
-        ])?;
+        refuse([("a drive's `socket`", self.socket.is_some())])?;
         require!(
             !self.path_on_host.as_os_str().is_empty(),
             "drive `{}` has no path_on_host",
@@ -183,13 +164,8 @@ fn validate_interfaces(interfaces: &[NetworkInterface]) -> Result<(), ConfigErro
 }
 
 impl Balloon {
-    fn validate(&self, machine: &MachineConfig) -> Result<(), ConfigError> {
-        refuse([("`free_page_hinting`", self.free_page_hinting)])?;
-        require!(
-            machine.huge_pages != HugePages::Hugetlb2M,
-            "a balloon cannot give back reserved huge pages; set huge_pages to Transparent"
-        );
-        Ok(())
+    fn validate(&self) -> Result<(), ConfigError> {
+        refuse([("`free_page_hinting`", self.free_page_hinting)])
     }
 }
 
@@ -235,6 +211,8 @@ mod tests {
         let nic = |id, field| format!(r#"{{"iface_id": "{id}", "host_dev_name": "t", {field}}}"#);
         let first = nic("a", r#""guest_mac": "06:00:00:00:00:0a""#);
         let nics = |id, field| format!(r#""network-interfaces": [{first}, {}]"#, nic(id, field));
+        let mmds =
+            |fields| format!(r#""network-interfaces": [{first}], "mmds-config": {{{fields}}}"#);
         for (extra, expected) in [
             (machine(r#""vcpu_count": 33, "mem_size_mib": 2"#), "1 to 32"),
             (machine(r#""vcpu_count": 0, "mem_size_mib": 2"#), "1 to 32"),
@@ -276,7 +254,23 @@ mod tests {
                 "could free none",
             ),
             (r#""logger": {"level": "loud"}"#.into(), "`loud` must be"),
-            (r#""mmds-config": {}"#.into(), "`mmds-config` is not"),
+            (mmds(r#""network_interfaces": []"#), "at least one"),
+            (
+                mmds(r#""network_interfaces": ["b"]"#),
+                "`b`, which the VM lacks",
+            ),
+            (
+                mmds(r#""network_interfaces": ["a"], "verison": "V2""#),
+                "`version`?",
+            ),
+            (
+                mmds(r#""network_interfaces": ["a"], "ipv4_address": "169.254.255.1""#),
+                "from 169.254.1.0",
+            ),
+            (
+                machine(r#""vcpu_count": 1, "mem_size_mib": 2, "cpu_template": "T2""#),
+                "V1N1",
+            ),
             (r#""pmem": [{}]"#.into(), "`pmem` is not"),
         ] {
             let text = format!(r#"{{"boot-source": {{"kernel_image_path": "k"}}, {extra}}}"#);

@@ -51,9 +51,10 @@ pub struct VmConfig {
     /// What a guest hypervisor needs. Firecracker has no such key.
     #[serde(default, deserialize_with = "null_as_default")]
     pub nested: Nested,
-    /// Recognised only to be refused.
+    /// The metadata service: an [`MmdsConfig`](super::MmdsConfig), as JSON.
+    #[serde(default, deserialize_with = "super::mmds::checked")]
     pub mmds_config: Option<Value>,
-    /// Recognised only to be refused.
+    /// A custom CPU template. In a configuration file it can also be the path of one.
     pub cpu_config: Option<Value>,
     /// Recognised only to be refused.
     pub memory_hotplug: Option<Value>,
@@ -92,13 +93,13 @@ pub struct MachineConfig {
     /// Must be false on arm64.
     #[serde(default, deserialize_with = "null_as_default")]
     pub smt: bool,
-    /// Must be false: there are no diff snapshots.
+    /// Logs the pages that are written, so that a diff snapshot holds no others.
     #[serde(default, deserialize_with = "null_as_default")]
     pub track_dirty_pages: bool,
     /// The host pages behind guest RAM.
     #[serde(default, deserialize_with = "null_as_default")]
     pub huge_pages: HugePages,
-    /// Must be absent or `None`.
+    /// `None`, or `V1N1` to make a Neoverse V1 look like an N1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_template: Option<String>,
 }
@@ -129,7 +130,7 @@ pub enum HugePages {
     Hugetlb2M,
 }
 
-/// The `nested` key. Everything is off by default.
+/// The `nested` key. Everything but steal time is off by default.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Nested {
@@ -144,6 +145,15 @@ pub struct Nested {
     /// Gives the guest pointer authentication.
     #[serde(deserialize_with = "null_as_default")]
     pub pointer_auth: bool,
+    /// Gives the guest a PMU.
+    #[serde(
+        deserialize_with = "null_as_default",
+        skip_serializing_if = "std::ops::Not::not"
+    )]
+    pub pmu: bool,
+    /// Tells the guest how long it has waited for the host's processors, unless this is false.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub steal_time: Option<bool>,
     /// A Unix socket that answers each connection with [`crate::stats::TrapCounters`].
     pub stats_uds_path: Option<PathBuf>,
 }

@@ -6,10 +6,11 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+use super::boot_timer::BootTimer;
 use super::mirror::Mirror;
 use super::vfio::Window;
 use crate::events::lock;
-use crate::layout::Region;
+use crate::layout::{BOOT_TIMER, Region};
 
 /// A device's registers. An access is 1 to 8 bytes long, at any alignment.
 pub trait Registers: Send {
@@ -54,7 +55,9 @@ impl<R: Registers + ?Sized> SharedRegisters for Mutex<R> {
 #[derive(Default)]
 pub struct Bus {
     devices: Vec<(Region, Arc<dyn SharedRegisters>)>,
-    /// Parts of the above that can be mapped into the guest, read-only.
+    /// Apart, because no snapshot holds it.
+    pub boot_timer: Option<BootTimer>,
+    /// Parts of the devices that can be mapped into the guest, read-only.
     pub mirrors: Vec<Arc<Mirror>>,
     /// Parts of this machine's own devices, to be mapped into the guest.
     pub windows: Vec<Window>,
@@ -83,6 +86,8 @@ impl Bus {
     pub fn write(&self, address: u64, data: &[u8]) {
         if let Some((device, offset)) = self.find(address) {
             device.write(offset, data);
+        } else if let Some(timer) = self.boot_timer.as_ref().filter(|_| address == BOOT_TIMER) {
+            timer.write(data);
         }
     }
 

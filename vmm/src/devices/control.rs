@@ -14,19 +14,23 @@ use super::virtio::transport::VirtioTransport;
 use super::virtio::{Counters, Device};
 use crate::config::RateLimiter;
 use crate::events::lock;
+use crate::mmds;
 
 /// By name. A change that fails changes nothing. In a limiter, an omitted bucket is kept and a
 /// zeroed one is removed.
 #[derive(Default)]
-pub struct Devices(BTreeMap<String, Arc<Mutex<dyn VirtioTransport>>>);
+pub struct Devices {
+    by_name: BTreeMap<String, Arc<Mutex<dyn VirtioTransport>>>,
+    metadata: Option<Arc<mmds::Service>>,
+}
 
 impl Devices {
     pub fn insert(&mut self, name: String, device: Arc<Mutex<dyn VirtioTransport>>) {
-        self.0.insert(name, device);
+        self.by_name.insert(name, device);
     }
 
     fn get<D: Device>(&self, name: &str) -> Option<Handle<D>> {
-        self.0.get(name).cloned().map(Handle::new)
+        self.by_name.get(name).cloned().map(Handle::new)
     }
 
     fn drive(&self, id: &str) -> Result<Handle<Block>> {
@@ -70,10 +74,22 @@ impl Devices {
         rx: Option<&RateLimiter>,
         tx: Option<&RateLimiter>,
     ) -> Result<()> {
-        let interface = self.get::<Net>(&net::name(id));
-        interface
-            .with_context(|| format!("the VM has no network interface `{id}`"))?
+        self.interface(id)?
             .update(|net| net.update_limiters(rx, tx))
+    }
+
+    fn interface(&self, id: &str) -> Result<Handle<Net>> {
+        (self.get(&net::name(id)))
+            .with_context(|| format!("the VM has no network interface `{id}`"))
+    }
+
+    /// No driver may have started.
+    pub fn serve_metadata(&mut self, service: Arc<mmds::Service>) -> Result<()> {
+        for id in &service.config.network_interfaces {
+            (self.interface(id)?).update(|net| net.serve_metadata(service.clone()))?;
+        }
+        self.metadata = Some(service);
+        Ok(())
     }
 
     fn balloon(&self) -> Result<Handle<Balloon>> {
@@ -100,6 +116,7 @@ impl Devices {
         let counters = |(name, device): (&String, &Arc<Mutex<dyn VirtioTransport>>)| {
             (name.clone(), lock(device).virtio().counters())
         };
-        self.0.iter().map(counters).collect()
+        let metadata = (self.metadata.iter()).map(|service| ("mmds".into(), service.counters()));
+        self.by_name.iter().map(counters).chain(metadata).collect()
     }
 }

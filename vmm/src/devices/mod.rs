@@ -1,5 +1,6 @@
 //! Emulated devices. They know nothing of KVM.
 
+pub mod boot_timer;
 pub mod bus;
 pub mod control;
 pub mod list;

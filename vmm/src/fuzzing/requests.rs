@@ -86,9 +86,12 @@ pub fn http(choices: &mut Choices) -> bool {
 pub fn config(choices: &mut Choices) -> bool {
     let mut file = json!({
         "drives": [example("PUT", "/drives/{drive_id}")],
+        "mmds-config": example("PUT", "/mmds/config"),
         "network-interfaces": [example("PUT", "/network-interfaces/{iface_id}")],
     });
-    for key in "boot-source machine-config vsock balloon entropy nested logger".split(' ') {
+    for key in
+        "boot-source machine-config cpu-config vsock balloon entropy nested logger".split(' ')
+    {
         file[key] = example("PUT", &format!("/{key}")).unwrap();
     }
     mutate(&mut file, choices);

@@ -13,7 +13,7 @@ use super::rings::Driver;
 use crate::config::VmConfig;
 use crate::devices::virtio::testing::TRANSPORTS;
 use crate::snapshot::state::{MachineState, VcpuState};
-use crate::snapshot::{Overrides, Snapshot, memory_file, state_file};
+use crate::snapshot::{MemorySource, Overrides, Snapshot, memory_file, state_file};
 
 /// A pair of files is refused, or gives the memory that was saved.
 pub fn snapshot_files(choices: &mut Choices) -> bool {
@@ -23,7 +23,7 @@ pub fn snapshot_files(choices: &mut Choices) -> bool {
     ram[choices.below(1 << 20)] = 1;
     let file = fs::File::create(&memory).unwrap();
     let fingerprint = memory_file::write(&file, &ram).unwrap();
-    let place = choices.pick(&[0, 1 << 20]) + choices.below(64) as u64;
+    let place = choices.pick(&[0, (1 << 20) - 32]) + choices.below(64) as u64;
     match choices.below(8) {
         0 => file.set_len(place).unwrap(),
         1 => file.write_all_at(choices.bytes(4), place).unwrap(),
@@ -47,6 +47,8 @@ pub fn snapshot_files(choices: &mut Choices) -> bool {
     choices.damage(&mut bytes);
     fs::write(&state, bytes).unwrap();
 
+    let (path, is_trusted) = (memory, false);
+    let memory = MemorySource::File { path, is_trusted };
     let Ok(mut snapshot) = Snapshot::open(&state, &memory, &Overrides::default()) else {
         return false;
     };

@@ -2,21 +2,26 @@
 
 use std::path::PathBuf;
 
-use super::updates::{DriveUpdate, InterfaceUpdate, MachineUpdate};
-use crate::config::{BootSource, Logger, MachineConfig, Metrics, Nested};
-use crate::devices::virtio::backend::DeviceConfig;
-use crate::snapshot::Overrides;
+use serde_json::Value;
 
-/// All but queries and controls come before the start.
+use super::updates::{DriveUpdate, InterfaceUpdate, MachineUpdate};
+use crate::config::{BootSource, Logger, MachineConfig, Metrics, MmdsConfig, Nested};
+use crate::console::ConsoleSettings;
+use crate::devices::virtio::backend::DeviceConfig;
+use crate::snapshot::{MemorySource, Order, Overrides};
+
+/// All but queries, the metadata and controls come before the start.
 pub enum Action {
     Query(Query),
     Logger(Logger),
     Metrics(Metrics),
+    Console(ConsoleSettings),
+    Metadata(MetadataRequest),
     Configure(Setting),
     Start,
     Restore {
         state: PathBuf,
-        memory: PathBuf,
+        memory: MemorySource,
         overrides: Overrides,
         resume: bool,
     },
@@ -32,6 +37,13 @@ pub enum Query {
     Balloon,
 }
 
+/// Allowed at any time, unless the VM has started without MMDS.
+pub enum MetadataRequest {
+    Read,
+    Replace(Value),
+    Merge(Value),
+}
+
 /// A part of the machine. It replaces the part of the same name.
 pub enum Setting {
     BootSource(BootSource),
@@ -39,13 +51,15 @@ pub enum Setting {
     MachineUpdate(MachineUpdate),
     Device(Box<dyn DeviceConfig>),
     Nested(Nested),
+    Mmds(MmdsConfig),
+    CpuTemplate(Value),
 }
 
 /// Allowed after the start.
 pub enum Control {
     Pause,
     Resume,
-    Snapshot { state: PathBuf, memory: PathBuf },
+    Snapshot(Order),
     FlushMetrics,
     UpdateDrive(DriveUpdate),
     UpdateInterface(InterfaceUpdate),

@@ -1,6 +1,6 @@
 //! Warns of settings that are accepted, as under Firecracker, but do not do what they say.
 
-use crate::config::{Drive, RateLimiter, VmConfig};
+use crate::config::{Drive, RateLimiter, TokenBucket, VmConfig};
 use crate::logger::advise;
 
 pub fn on_config(config: &VmConfig) {
@@ -49,12 +49,18 @@ fn on_root(drive: &Drive, boot_args: &str) {
 }
 
 pub fn on_limiter(limiter: &RateLimiter) {
-    for bucket in limiter.bandwidth.iter().chain(&limiter.ops) {
-        let (size, time) = (bucket.size, bucket.refill_time);
-        if (size == 0) != (time == 0) {
-            advise(&format!(
-                "a bucket with size {size} and refill_time {time} limits nothing"
-            ));
-        }
+    limiter
+        .bandwidth
+        .iter()
+        .chain(&limiter.ops)
+        .for_each(on_bucket);
+}
+
+pub fn on_bucket(bucket: &TokenBucket) {
+    let (size, time) = (bucket.size, bucket.refill_time);
+    if (size == 0) != (time == 0) {
+        advise(&format!(
+            "a bucket with size {size} and refill_time {time} limits nothing"
+        ));
     }
 }

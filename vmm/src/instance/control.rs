@@ -32,12 +32,13 @@ pub fn perform(
             for drive in &config.drives {
                 vm.devices().claim_drive(&drive.drive_id)?;
             }
-            vm.resume(events);
+            vm.resume(events)?;
             metrics.time("resume_vm", start);
         }
-        Control::Snapshot { state, memory } => {
-            vm.snapshot(config, &state, &memory)?;
-            metrics.time("full_create_snapshot", start);
+        Control::Snapshot(order) => {
+            vm.snapshot(config, &order)?;
+            let kind = if order.is_diff { "diff" } else { "full" };
+            metrics.time(&format!("{kind}_create_snapshot"), start);
         }
         Control::FlushMetrics => metrics.flush(vm)?,
         Control::UpdateDrive(update) => {

@@ -7,6 +7,7 @@ mod setup;
 pub mod updates;
 
 use std::path::Path;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -14,17 +15,19 @@ use serde_json::{Value, json};
 
 use crate::boot::cmdline;
 use crate::config::VmConfig;
+use crate::console::Console;
+use crate::devices::boot_timer::BootTimer;
 use crate::devices::virtio::backend::OpenOptions;
 use crate::ending::Ending;
-use crate::events::EventLoop;
+use crate::events::{EventLoop, lock};
 use crate::kvm::RunningVm;
-use crate::machine::Transport;
+use crate::machine::{Fittings, Transport};
 use crate::metrics::Metrics;
 use crate::resources::OpenFiles;
 use crate::seccomp::{self, Thread};
-use crate::snapshot::{Overrides, Snapshot};
-use crate::{logger, terminal};
-pub use action::{Action, Control, Query, Setting};
+use crate::snapshot::{MemorySource, Overrides, Snapshot};
+use crate::{logger, mmds, terminal};
+pub use action::{Action, Control, MetadataRequest, Query, Setting};
 use control::NO_BALLOON;
 
 /// The release whose interface this VMM offers. Clients choose what to send by it.
@@ -35,6 +38,8 @@ pub struct Options {
     pub id: String,
     pub transport: Transport,
     pub has_api: bool,
+    pub has_boot_timer: bool,
+    pub always_el2: bool,
     pub devices: OpenOptions,
 }
 
@@ -44,6 +49,8 @@ pub struct Instance {
     config: VmConfig,
     is_configured: bool,
     files: OpenFiles,
+    console: Console,
+    metadata: Arc<Mutex<mmds::Store>>,
     vm: Option<RunningVm>,
     /// Ends the process, once the client that caused it has been told.
     fatal: Option<anyhow::Error>,
@@ -51,12 +58,16 @@ pub struct Instance {
 }
 
 impl Instance {
-    pub fn new(options: Options, metrics: Metrics) -> Self {
+    pub fn new(options: Options, metrics: Metrics, metadata: mmds::Store) -> Self {
+        let mut config = VmConfig::default();
+        config.nested.el2 = options.always_el2;
         Self {
+            console: Console::default(),
+            metadata: Arc::new(Mutex::new(metadata)),
             files: OpenFiles::new(options.devices),
             metrics,
             options,
-            config: VmConfig::default(),
+            config,
             is_configured: false,
             vm: None,
             fatal: None,
@@ -78,7 +89,11 @@ impl Instance {
             "the VMM has failed, and is exiting"
         );
         ensure!(
-            self.vm.is_none() || matches!(action, Action::Query(_) | Action::Control(_)),
+            self.vm.is_none()
+                || matches!(
+                    action,
+                    Action::Query(_) | Action::Metadata(_) | Action::Control(_)
+                ),
             "this request is not supported after starting the microVM"
         );
         match action {
@@ -86,9 +101,14 @@ impl Instance {
             Action::Control(control) => return self.control(control, events),
             Action::Logger(settings) => logger::configure(&settings)?,
             Action::Metrics(settings) => self.metrics.configure(settings)?,
+            Action::Metadata(request) => return self.serve_metadata(request),
+            Action::Console(settings) => {
+                self.console = Console::open(&settings)?;
+                settings.rate_limiter.iter().for_each(advice::on_bucket);
+            }
             Action::Configure(setting) => {
-                let transport = self.options.transport;
-                setup::configure(setting, &mut self.config, &mut self.files, transport)?;
+                let (transport, el2) = (self.options.transport, self.options.always_el2);
+                setup::configure(setting, &mut self.config, &mut self.files, transport, el2)?;
                 self.is_configured = true;
             }
             Action::Start => self.start(events)?,
@@ -101,7 +121,7 @@ impl Instance {
                 ensure!(
                     !self.is_configured,
                     "a snapshot cannot be loaded once the machine has been configured; load it \
-                     into a new process, with at most a logger and metrics set"
+                     into a new process, with at most a logger, metrics, the serial port and metadata set"
                 );
                 let restored = self.restore(&state, &memory, &overrides, events);
                 return restored
@@ -119,6 +139,29 @@ impl Instance {
         let vm = (self.vm.as_mut())
             .context("this request is not supported before starting the microVM")?;
         control::perform(control, vm, &mut self.config, &mut self.metrics, events)
+    }
+
+    fn serve_metadata(&self, request: MetadataRequest) -> Result<Option<Value>> {
+        let mut store = lock(&self.metadata);
+        ensure!(
+            self.vm.is_none() || self.config.mmds_config.is_some() || store.data().is_some(),
+            "the VM has no MMDS; set it up with PUT /mmds/config before the start"
+        );
+        match request {
+            MetadataRequest::Read => return Ok(Some(store.data().cloned().unwrap_or(json!({})))),
+            MetadataRequest::Replace(data) => store.replace(data)?,
+            MetadataRequest::Merge(patch) => store.merge(&patch)?,
+        }
+        Ok(None)
+    }
+
+    fn fittings(&self, config: &VmConfig) -> Result<Fittings> {
+        let service = |config| mmds::Service::new(config, self.metadata.clone()).map(Arc::new);
+        Ok(Fittings {
+            console: self.console.clone(),
+            boot_timer: None,
+            metadata: config.mmds()?.map(service).transpose()?,
+        })
     }
 
     fn describe(&self, query: &Query) -> Result<Value> {
@@ -144,18 +187,28 @@ impl Instance {
     }
 
     fn start(&mut self, events: &mut EventLoop) -> Result<()> {
-        let (config, transport) = (&self.config, self.options.transport);
-        let cmdline = cmdline::build(config, transport)?;
-        advice::on_config(config);
-        let resources = self.files.take_resources(config)?;
-        let vm = RunningVm::boot(config, transport, &cmdline, resources, events)?;
+        let boot_timer = self.options.has_boot_timer.then(BootTimer::start);
+        let (mut config, transport) = (self.config.clone(), self.options.transport);
+        config.adopt_template_features()?;
+        let cmdline = cmdline::build(&config, transport)?;
+        advice::on_config(&config);
+        if config.mmds_config.is_none() && lock(&self.metadata).data().is_some() {
+            logger::advise("the guest cannot read the metadata, since there is no mmds-config");
+        }
+        let fittings = Fittings {
+            boot_timer,
+            ..self.fittings(&config)?
+        };
+        let resources = self.files.take_resources(&config)?;
+        let vm = RunningVm::boot(&config, transport, &cmdline, resources, fittings, events)?;
+        self.config = config;
         self.adopt(vm).map_err(|error| self.fail(error))
     }
 
     fn restore(
         &mut self,
         state: &Path,
-        memory: &Path,
+        memory: &MemorySource,
         overrides: &Overrides,
         events: &mut EventLoop,
     ) -> Result<()> {
@@ -165,19 +218,23 @@ impl Instance {
         if (self.options.transport, snapshot.transport) == (Transport::Pci, Transport::Mmio) {
             logger::advise("--enable-pci is ignored, because the snapshot's devices are on MMIO");
         }
+        if self.options.always_el2 && !self.config.nested.el2 {
+            logger::advise("--enable-nv2 is ignored, because the snapshot's guest started at EL1");
+        }
         let options = OpenOptions {
             is_restoring: true,
             ..self.options.devices
         };
         let backends = OpenFiles::new(options).take_backends(&self.config)?;
-        self.adopt(RunningVm::restore(snapshot, backends, events)?)?;
+        let fittings = self.fittings(&self.config)?;
+        self.adopt(RunningVm::restore(snapshot, backends, fittings, events)?)?;
         self.metrics.time("load_snapshot", start);
         Ok(())
     }
 
     /// Confines this thread before it serves any device. No thread can be started afterwards.
     fn adopt(&mut self, vm: RunningVm) -> Result<()> {
-        if cmdline::wants_console(&self.config) {
+        if cmdline::wants_console(&self.config) && self.console.has_keyboard() {
             terminal::give_to_guest().context("cannot set up the terminal")?;
         }
         seccomp::confine(if self.options.has_api {

@@ -14,9 +14,11 @@ pub fn configure(
     config: &mut VmConfig,
     files: &mut OpenFiles,
     transport: Transport,
+    always_el2: bool,
 ) -> Result<()> {
     let mut next = config.clone();
     let renewed = apply(setting, &mut next)?;
+    next.nested.el2 |= always_el2;
     next.validate()?;
     cmdline::build(&next, transport)?;
 
@@ -48,6 +50,8 @@ fn apply(setting: Setting, config: &mut VmConfig) -> Result<Option<Owner>> {
             owner = Some(Owner::Device(device.name()));
             device.store_in(config);
         }
+        Setting::Mmds(mmds) => config.mmds_config = Some(serde_json::to_value(mmds)?),
+        Setting::CpuTemplate(template) => config.cpu_config = Some(template),
         Setting::Nested(nested) => (config.nested, owner) = (nested, Some(Owner::Statistics)),
     }
     Ok(owner)

@@ -41,14 +41,6 @@ impl Gic {
             "this host's KVM cannot give a guest a GICv3; use a host with a GICv3 or later \
              (in QEMU, -machine gic-version=3)",
         )?;
-        gic.place(KVM_VGIC_V3_ADDR_TYPE_DIST, layout::GIC_DISTRIBUTOR)
-            .and_then(|()| {
-                gic.place(
-                    KVM_VGIC_V3_ADDR_TYPE_REDIST,
-                    layout::gic_redistributors(vcpus),
-                )
-            })
-            .context("cannot set the GIC's addresses")?;
         Ok(Self {
             vm,
             vcpus,
@@ -60,7 +52,7 @@ impl Gic {
 
     /// Must follow the creation of the last vCPU.
     pub fn initialise(&mut self, inventory: Inventory) -> Result<()> {
-        let count = layout::interrupt_count(inventory.mmio_devices());
+        let count = inventory.interrupt_count();
         self.gic
             .set(KVM_DEV_ARM_VGIC_GRP_NR_IRQS, 0, count.into())
             .and_then(|()| self.gic.initialise())
@@ -74,9 +66,22 @@ impl Gic {
         Ok(())
     }
 
+    /// Gives the GIC its addresses. That starts an SRCU grace period in KVM, for which a later
+    /// memory slot would wait several timer ticks, so this comes after the last slot.
+    pub fn place(&self) -> Result<()> {
+        let redistributors = layout::gic_redistributors(self.vcpus);
+        let place_its =
+            |its: &KvmDevice| its.place(KVM_VGIC_ITS_ADDR_TYPE, layout::gic_its(self.vcpus));
+        (self
+            .gic
+            .place(KVM_VGIC_V3_ADDR_TYPE_DIST, layout::GIC_DISTRIBUTOR))
+        .and_then(|()| self.gic.place(KVM_VGIC_V3_ADDR_TYPE_REDIST, redistributors))
+        .and_then(|()| self.its.iter().try_for_each(place_its))
+        .context("cannot set the GIC's addresses")
+    }
+
     fn create_its(&self) -> Result<KvmDevice, Error> {
         let its = KvmDevice::create(&self.vm.fd, TYPE_ITS)?;
-        its.place(KVM_VGIC_ITS_ADDR_TYPE, layout::gic_its(self.vcpus))?;
         its.initialise()?;
         Ok(its)
     }

@@ -31,7 +31,7 @@ pub fn open() -> Result<Kvm, ProbeError> {
     Ok(kvm)
 }
 
-fn capability(kvm: &Kvm, number: u32) -> u32 {
+pub fn capability(kvm: &Kvm, number: u32) -> u32 {
     u32::try_from(kvm.check_extension_raw(number.into())).unwrap_or(0)
 }
 

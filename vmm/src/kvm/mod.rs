@@ -8,6 +8,7 @@ mod routes;
 mod running;
 mod threads;
 mod vcpu;
+mod vcpu_extras;
 mod vcpu_state;
 mod vm;
 

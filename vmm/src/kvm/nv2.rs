@@ -30,8 +30,9 @@ pub fn is_visible() -> Result<bool> {
 
     let vm = Arc::new(Vm::create(&config, ram)?);
     let mut gic = Gic::create(vm.clone(), 1)?;
-    let vcpu = &mut Vcpu::create_all(&vm, 1, &config.nested)?[0];
+    let vcpu = &mut Vcpu::create_all(&vm, &config)?[0];
     gic.initialise(Inventory::new(false, Transport::Mmio, &[])?)?;
+    gic.place()?;
     vcpu.start_at(RAM_BASE, 0)?;
     loop {
         match vcpu.fd.run() {

@@ -1,7 +1,6 @@
 //! A VM from its start to its end.
 
 use std::io;
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -10,17 +9,19 @@ use super::gic::Gic;
 use super::threads::VcpuThreads;
 use super::vcpu::Vcpu;
 use super::vm::Vm;
-use crate::boot::{cmdline, fdt::Platform};
+use crate::boot::{caches, cmdline, fdt::Platform};
 use crate::config::VmConfig;
+use crate::devices::InterruptController;
 use crate::devices::control::Devices;
 use crate::devices::virtio::backend::Backend;
 use crate::ending::Ending;
 use crate::events::EventLoop;
-use crate::machine::{self, Inventory, Transport};
+use crate::layout;
+use crate::machine::{self, Fittings, Inventory, Transport};
 use crate::memory::Ram;
 use crate::resources::{self, Resources};
-use crate::snapshot::state::MachineState;
-use crate::snapshot::{Destination, Snapshot};
+use crate::snapshot::state::{MachineState, Witness};
+use crate::snapshot::{Destination, Diff, Order, Snapshot};
 use crate::socket::Listener;
 use crate::stats::TrapCounters;
 use crate::stats::server::{Statistics, StatsServer};
@@ -39,8 +40,14 @@ impl BareVm {
         // KVM wants the GIC created before the vCPUs, and initialised after them.
         let count = config.machine_config.vcpu_count;
         let mut gic = Gic::create(vm.clone(), count as usize)?;
-        let vcpus = Vcpu::create_all(&vm, count, &config.nested)?;
+        let vcpus = Vcpu::create_all(&vm, config)?;
         gic.initialise(inventory)?;
+        if config.nested.pmu {
+            vcpus.iter().try_for_each(Vcpu::connect_pmu)?;
+        }
+        if config.nested.steal_time != Some(false) {
+            vcpus.iter().try_for_each(Vcpu::offer_steal_time)?;
+        }
         Ok(Self {
             vm,
             gic: Arc::new(gic),
@@ -54,6 +61,7 @@ impl BareVm {
         self,
         backends: Vec<Backend>,
         stats: Option<Listener>,
+        fittings: Fittings,
         events: &mut EventLoop,
     ) -> Result<RunningVm> {
         let files = self.vcpus.iter().map(Vcpu::statistics);
@@ -68,9 +76,11 @@ impl BareVm {
                 .context("cannot serve KVM's statistics")?;
         }
         let (ram, gic) = (self.vm.ram.clone(), self.gic.clone());
-        let (bus, devices) = machine::assemble(self.inventory, backends, ram, gic, events)
-            .context("cannot create the devices")?;
+        let (bus, devices) =
+            machine::assemble(self.inventory, backends, fittings, ram, gic, events)
+                .context("cannot create the devices")?;
         self.vm.map_registers(&bus)?;
+        self.gic.place()?;
         if self.inventory.has_loans {
             self.vm.report_undecodable_accesses()?;
         }
@@ -82,9 +92,18 @@ impl BareVm {
             threads,
             gic: self.gic,
             vm: self.vm,
-            transport: self.inventory.transport,
+            inventory: self.inventory,
+            witnesses: Vec::new(),
+            is_new_generation: false,
         })
     }
+}
+
+/// VMGenID: a guest whose ID changes reseeds its random numbers, so that clones differ.
+fn renew_generation_id(ram: &Ram) -> Result<()> {
+    let mut id = [0; 16];
+    crate::random::fill(&mut id).context("cannot get a generation ID for the guest")?;
+    ram.write(layout::GENERATION_ID.base, &id)
 }
 
 /// A VM whose devices live in the caller's event loop, which must keep turning, paused or not.
@@ -95,7 +114,11 @@ pub struct RunningVm {
     threads: VcpuThreads,
     gic: Arc<Gic>,
     vm: Arc<Vm>,
-    transport: Transport,
+    inventory: Inventory,
+    /// Of the last snapshot, which was taken or loaded.
+    witnesses: Vec<Witness>,
+    /// The guest has been restored, and has yet to be told.
+    is_new_generation: bool,
 }
 
 impl RunningVm {
@@ -105,10 +128,20 @@ impl RunningVm {
         transport: Transport,
         cmdline: &str,
         host: Resources,
+        fittings: Fittings,
         events: &mut EventLoop,
     ) -> Result<Self> {
         let inventory = Inventory::new(cmdline::wants_console(config), transport, &host.backends)?;
         let bare = BareVm::create(config, host.ram, inventory)?;
+        let (caches, template) = (
+            caches::read(caches::HOST_DIRECTORY.as_ref()),
+            config.cpu_template()?,
+        );
+        for vcpu in &bare.vcpus {
+            vcpu.describe_caches(&caches)?;
+            vcpu.apply_template(&template)?;
+        }
+        renew_generation_id(&bare.vm.ram)?;
         let mpidrs = bare.vcpus.iter().map(Vcpu::mpidr);
         let platform = Platform {
             ram: &bare.vm.ram,
@@ -116,13 +149,16 @@ impl RunningVm {
             cmdline,
             mpidrs: &mpidrs.collect::<Result<Vec<_>>>()?,
             el2: config.nested.el2,
+            pmu: config.nested.pmu,
+            caches: &caches,
             inventory,
         };
         platform.install()?;
         bare.vcpus[0].start_at(host.images.entry, host.images.fdt.base)?;
 
-        let mut vm = events.add_vm(|events| bare.complete(host.backends, host.stats, events))?;
-        vm.resume(events);
+        let mut vm =
+            events.add_vm(|events| bare.complete(host.backends, host.stats, fittings, events))?;
+        vm.resume(events)?;
         Ok(vm)
     }
 
@@ -130,20 +166,23 @@ impl RunningVm {
     pub fn restore(
         snapshot: Snapshot,
         backends: Vec<Backend>,
+        fittings: Fittings,
         events: &mut EventLoop,
     ) -> Result<Self> {
         let (config, state) = (&snapshot.config, snapshot.machine);
         let stats = resources::bind_stats(config)
             .context("cannot serve the trap counters; stats_override chooses another socket")?;
         let serial = cmdline::wants_console(config);
-        let inventory = Inventory::new(serial, snapshot.transport, &backends)?;
+        let mut inventory = Inventory::new(serial, snapshot.transport, &backends)?;
+        inventory.has_generation_id = state.has_generation_id;
         let bare = BareVm::create(config, snapshot.ram, inventory)?;
         for (vcpu, saved) in bare.vcpus.iter().zip(&state.vcpus) {
             vcpu.restore(saved)
                 .with_context(|| format!("cannot restore vCPU {}", vcpu.index))?;
         }
         events.add_vm(|events| {
-            let vm = bare.complete(backends, stats, events)?;
+            let mut vm = bare.complete(backends, stats, fittings, events)?;
+            (vm.witnesses, vm.is_new_generation) = (snapshot.witnesses, state.has_generation_id);
             vm.threads.bus().restore(state.devices)?;
             // Afterwards, to undo any interrupt that a device has repeated.
             vm.gic
@@ -157,7 +196,7 @@ impl RunningVm {
     }
 
     /// `config` must describe the devices as they are now.
-    pub fn snapshot(&self, config: &VmConfig, state: &Path, memory: &Path) -> Result<()> {
+    pub fn snapshot(&mut self, config: &VmConfig, order: &Order) -> Result<()> {
         ensure!(
             self.is_paused(),
             "the VM is not paused; pause it with PATCH /vm"
@@ -178,7 +217,7 @@ impl RunningVm {
             !config.nested.el2 || self.gic.can_save_el2(),
             "this host's KVM cannot save a guest hypervisor's GIC; that takes Linux 6.17 or later"
         );
-        let destination = Destination::create(config, state, memory)?;
+        let destination = Destination::create(config, order, self.vm.ram.mapped_file())?;
         let (mut vcpus, mut mpidrs) = (Vec::new(), Vec::new());
         for vcpu in self.threads.vcpus() {
             let saved = vcpu.save();
@@ -190,10 +229,25 @@ impl RunningVm {
             vcpus,
             gic: gic.context("cannot save the GIC")?,
             devices: self.threads.bus().save(),
+            has_generation_id: self.inventory.has_generation_id,
         };
+        // Only now, because saving the GIC writes to RAM.
+        let changes = match order.is_diff || self.vm.ram.changes.is_tracked() {
+            true => self.vm.take_changes()?,
+            false => Vec::new(),
+        };
+        let diff = order.is_diff.then_some(Diff {
+            changes: &changes,
+            earlier: &self.witnesses,
+        });
         // SAFETY: the VM is paused, and cannot be resumed while `self` is borrowed.
         let ram = unsafe { self.vm.ram.bytes() };
-        destination.write(config, self.transport, machine, ram)
+        let written = destination.write(config, self.inventory.transport, machine, ram, diff);
+        self.witnesses = written.inspect_err(|_| {
+            // The next attempt must hold them too.
+            (changes.iter().cloned()).for_each(|range| self.vm.ram.changes.note(range));
+        })?;
+        Ok(())
     }
 
     /// Stops the vCPUs, then the devices. The guest's clock runs on.
@@ -202,9 +256,15 @@ impl RunningVm {
         events.pause();
     }
 
-    pub fn resume(&mut self, events: &EventLoop) {
+    pub fn resume(&mut self, events: &EventLoop) -> Result<()> {
+        if self.is_new_generation {
+            renew_generation_id(&self.vm.ram)?;
+            self.gic.pulse(self.inventory.generation_id_spi());
+            self.is_new_generation = false;
+        }
         events.resume();
         self.threads.resume();
+        Ok(())
     }
 
     pub fn is_paused(&self) -> bool {

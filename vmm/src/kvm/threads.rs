@@ -116,7 +116,8 @@ impl VcpuThreads {
         };
         for index in 0..this.shared.vcpus.len() {
             let shared = this.shared.clone();
-            let thread = thread::Builder::new().name(format!("vcpu {index}"));
+            // Kata finds the threads by this name.
+            let thread = thread::Builder::new().name(format!("fc_vcpu {index}"));
             let thread = thread.spawn(move || shared.drive(index));
             this.threads
                 .push(thread.context("cannot start a vCPU's thread")?);

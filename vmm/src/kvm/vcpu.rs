@@ -8,8 +8,6 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use kvm_bindings::{
-    KVM_ARM_VCPU_HAS_EL2, KVM_ARM_VCPU_HAS_EL2_E2H0, KVM_ARM_VCPU_POWER_OFF, KVM_ARM_VCPU_PSCI_0_2,
-    KVM_ARM_VCPU_PTRAUTH_ADDRESS, KVM_ARM_VCPU_PTRAUTH_GENERIC, KVM_ARM_VCPU_SVE,
     KVM_EXIT_ARM_NISV, KVM_REG_ARM_CORE, KVM_REG_ARM64, KVM_REG_ARM64_SVE, KVM_REG_ARM64_SYSREG,
     KVM_REG_SIZE_U64, KVM_REG_SIZE_U512, KVM_SYSTEM_EVENT_RESET, KVM_SYSTEM_EVENT_SHUTDOWN, KVMIO,
     kvm_vcpu_init, user_pt_regs,
@@ -18,7 +16,7 @@ use kvm_ioctls::{VcpuExit, VcpuFd};
 use vmm_sys_util::ioctl::{_IOC_NONE, ioctl, ioctl_expr};
 
 use super::vm::Vm;
-use crate::config::Nested;
+use crate::config::{VmConfig, feature};
 use crate::devices::bus::Bus;
 use crate::ending::Ending;
 use crate::layout::PCI_BARS;
@@ -62,7 +60,8 @@ pub struct Vcpu {
 
 impl Vcpu {
     /// Some registers describe the whole machine, so all vCPUs exist before any is initialised.
-    pub fn create_all(vm: &Arc<Vm>, count: u32, nested: &Nested) -> Result<Vec<Self>> {
+    pub fn create_all(vm: &Arc<Vm>, config: &VmConfig) -> Result<Vec<Self>> {
+        let (count, features) = (config.machine_config.vcpu_count, config.vcpu_features()?);
         let create = |index: u32| {
             let fd = vm.fd.create_vcpu(index.into());
             fd.with_context(|| format!("KVM cannot create vCPU {index}"))
@@ -70,36 +69,33 @@ impl Vcpu {
         let fds = (0..count).map(create).collect::<Result<Vec<_>>>()?;
         (0..)
             .zip(fds)
-            .map(|(index, fd)| Self::initialise(vm, fd, index, nested))
+            .map(|(index, fd)| Self::initialise(vm, fd, index, features, config.nested.sve_vl))
             .collect()
     }
 
-    fn initialise(vm: &Arc<Vm>, fd: VcpuFd, index: u32, nested: &Nested) -> Result<Self> {
+    fn initialise(
+        vm: &Arc<Vm>,
+        fd: VcpuFd,
+        index: u32,
+        features: u32,
+        sve_vl: Option<u32>,
+    ) -> Result<Self> {
         let mut init = kvm_vcpu_init::default();
         vm.fd
             .get_preferred_target(&mut init)
             .context("KVM names no processor type")?;
-        for (feature, wanted) in [
-            (KVM_ARM_VCPU_PSCI_0_2, true),
-            (KVM_ARM_VCPU_POWER_OFF, index > 0),
-            (KVM_ARM_VCPU_SVE, nested.sve_vl.is_some()),
-            (KVM_ARM_VCPU_PTRAUTH_ADDRESS, nested.pointer_auth),
-            (KVM_ARM_VCPU_PTRAUTH_GENERIC, nested.pointer_auth),
-            (KVM_ARM_VCPU_HAS_EL2, nested.el2),
-            (KVM_ARM_VCPU_HAS_EL2_E2H0, nested.e2h0),
-        ] {
-            init.features[0] |= u32::from(wanted) << feature;
-        }
+        init.features[0] = features | u32::from(index > 0) << feature::POWER_OFF;
         fd.vcpu_init(&init)
-            .context("KVM refuses this combination of `nested` settings")?;
+            .context("KVM refuses this combination of `nested` settings and vcpu_features")?;
 
         let vcpu = Self {
             fd,
             index,
             _vm: vm.clone(),
         };
-        if let Some(bits) = nested.sve_vl {
-            vcpu.limit_vector_length(bits)?;
+        if features & 1 << feature::SVE != 0 {
+            sve_vl.map_or(Ok(()), |bits| vcpu.limit_vector_length(bits))?;
+            (vcpu.fd.vcpu_finalize(&feature::SVE.cast_signed())).context("cannot turn SVE on")?;
         }
         Ok(vcpu)
     }
@@ -123,11 +119,11 @@ impl Vcpu {
         bitmap[..2].copy_from_slice(&(offered & u16::MAX >> (16 - bits / 128)).to_le_bytes());
         self.fd
             .set_one_reg(SVE_LENGTHS, &bitmap)
-            .and_then(|_| self.fd.vcpu_finalize(&KVM_ARM_VCPU_SVE.cast_signed()))
+            .map(drop)
             .context("cannot set the SVE vector length")
     }
 
-    fn register(&self, id: u64) -> Result<u64, kvm_ioctls::Error> {
+    pub fn register(&self, id: u64) -> Result<u64, kvm_ioctls::Error> {
         let mut value = [0; 8];
         self.fd.get_one_reg(id, &mut value)?;
         Ok(u64::from_le_bytes(value))

@@ -1,10 +1,13 @@
 //! KVM's VM and its memory slots.
 
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use kvm_bindings::{
-    KVM_CAP_ARM_NISV_TO_USER, KVM_MEM_READONLY, kvm_enable_cap, kvm_userspace_memory_region,
+    KVM_CAP_ARM_NISV_TO_USER, KVM_CAP_ARM_PMU_V3, KVM_CAP_MANUAL_DIRTY_LOG_PROTECT2,
+    KVM_DIRTY_LOG_MANUAL_PROTECT_ENABLE, KVM_MEM_LOG_DIRTY_PAGES, KVM_MEM_READONLY, kvm_enable_cap,
+    kvm_userspace_memory_region,
 };
 use kvm_ioctls::VmFd;
 
@@ -15,11 +18,16 @@ use crate::devices::mirror::Mirror;
 use crate::devices::vfio::Window;
 use crate::memory::Ram;
 
+const RAM_SLOT: u32 = 0;
+
 /// A VM, with the memory that KVM has been given. That is dropped last, also because unmapping any
 /// of it from a live EL2 guest makes KVM walk all of every shadow stage-2 table.
 pub struct Vm {
     pub fd: VmFd,
     pub ram: Arc<Ram>,
+    /// To clear its log, KVM walks all of every shadow stage-2 table for each 64 pages. A new log
+    /// takes one walk.
+    restarts_log: bool,
     registers: OnceLock<(Vec<Arc<Mirror>>, Vec<Window>)>,
 }
 
@@ -28,25 +36,68 @@ impl Vm {
         let kvm = host::open()?;
         let offered = host::capabilities(&kvm);
         offered.require(config)?;
+        let lacks = |number| host::capability(&kvm, number) == 0;
+        ensure!(
+            !config.nested.pmu || !lacks(KVM_CAP_ARM_PMU_V3),
+            "this host's KVM does not offer a PMU; that needs one in the host, and a kernel with \
+             CONFIG_HW_PERF_EVENTS. Otherwise remove nested.pmu"
+        );
+        for number in config.cpu_template()?.required_capabilities() {
+            ensure!(
+                !lacks(number),
+                "this host's KVM lacks capability {number}, which the kvm_capabilities demand"
+            );
+        }
 
-        let region = ram.region();
-        let needed = offered.address_bits_for(region)?;
+        let needed = offered.address_bits_for(ram.region())?;
         let fd = host::create_vm(&kvm, needed).context("KVM cannot create a VM")?;
+        let is_tracked = ram.changes.is_tracked();
+        let vm = Self {
+            fd,
+            ram: Arc::new(ram),
+            restarts_log: is_tracked && config.nested.el2,
+            registers: OnceLock::new(),
+        };
+        if vm.restarts_log {
+            let capability = kvm_enable_cap {
+                cap: KVM_CAP_MANUAL_DIRTY_LOG_PROTECT2,
+                args: [KVM_DIRTY_LOG_MANUAL_PROTECT_ENABLE.into(), 0, 0, 0],
+                ..Default::default()
+            };
+            (vm.fd.enable_cap(&capability)).context("KVM cannot log written pages")?;
+        }
+        vm.set_ram(is_tracked)?;
+        Ok(vm)
+    }
+
+    fn set_ram(&self, is_logged: bool) -> Result<()> {
+        let region = self.ram.region();
         let slot = kvm_userspace_memory_region {
-            slot: 0,
-            flags: 0,
+            slot: RAM_SLOT,
+            flags: u32::from(is_logged) * KVM_MEM_LOG_DIRTY_PAGES,
             guest_phys_addr: region.base,
             memory_size: region.size,
-            userspace_addr: ram.host_address() as u64,
+            userspace_addr: self.ram.host_address() as u64,
         };
         // SAFETY: the mapping has that size, and every vCPU thread holds the `Vm` that owns it.
-        unsafe { fd.set_user_memory_region(slot) }.context("KVM refuses the guest's RAM")?;
-        let ram = Arc::new(ram);
-        Ok(Self {
-            fd,
-            ram,
-            registers: OnceLock::new(),
-        })
+        unsafe { self.fd.set_user_memory_region(slot) }.context("KVM refuses the guest's RAM")
+    }
+
+    /// What differs from the last snapshot, or may. The next call no longer returns what was
+    /// written. The VM must be paused.
+    pub fn take_changes(&self) -> Result<Vec<Range<usize>>> {
+        let written = match self.ram.changes.is_tracked() {
+            true => (self
+                .fd
+                .get_dirty_log(RAM_SLOT, self.ram.region().size.try_into()?))
+            .context("cannot read KVM's log of written pages")?,
+            false => self.ram.touched_pages()?,
+        };
+        if self.restarts_log {
+            // If this stops halfway there is no log, and every later snapshot fails.
+            self.set_ram(false).and_then(|()| self.set_ram(true))?;
+        }
+        Ok(self.ram.changes.take(written))
     }
 
     /// Maps the registers that the guest can reach without an exit.

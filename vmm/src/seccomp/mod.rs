@@ -1,21 +1,24 @@
 //! Limits each thread that a guest can reach to the system calls that it needs.
 
+mod custom;
 mod rules;
 pub mod violation;
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::OnceLock;
 use std::{env, io};
 
 use anyhow::{Context, Result};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
+pub use custom::CustomFilters;
 pub use rules::Thread;
 
 /// Confinement is a property of the process, and its threads are started far from `main`.
-static ENABLED: AtomicBool = AtomicBool::new(false);
+/// `None` stands for the built-in filters.
+static FILTERS: OnceLock<Option<CustomFilters>> = OnceLock::new();
 
 /// Makes [`confine`] take effect. Must come before any thread is started.
-pub fn enable() -> Result<()> {
+pub fn enable(custom: Option<CustomFilters>) -> Result<()> {
     let (query, action) = (libc::SECCOMP_GET_ACTION_AVAIL, libc::SECCOMP_RET_TRAP);
     // SAFETY: the call only reads `action`.
     if unsafe { libc::syscall(libc::SYS_seccomp, query, 0, &raw const action) } < 0 {
@@ -29,20 +32,33 @@ pub fn enable() -> Result<()> {
     unsafe {
         libc::mallopt(libc::M_ARENA_MAX, 1);
     }
-    ENABLED.store(true, Ordering::Relaxed);
+    FILTERS.get_or_init(|| custom);
     Ok(())
 }
 
 /// Filters the calling thread's system calls from now on. A forbidden one raises SIGSYS.
 pub fn confine(thread: Thread) -> Result<()> {
-    if !ENABLED.load(Ordering::Relaxed) {
-        return Ok(());
+    let program = match FILTERS.get() {
+        None => return Ok(()),
+        Some(None) => &built_in(thread)?,
+        Some(Some(custom)) => custom.of(thread),
+    };
+    if !program.is_empty() {
+        seccompiler::apply_filter(program).context("cannot install a system call filter")?;
     }
+    Ok(())
+}
+
+fn built_in(thread: Thread) -> Result<BpfProgram> {
     let (otherwise, on_match) = (SeccompAction::Trap, SeccompAction::Allow);
     let architecture = env::consts::ARCH.try_into()?;
     let filter = SeccompFilter::new(rules::allowed(thread)?, otherwise, on_match, architecture)?;
-    seccompiler::apply_filter(&BpfProgram::try_from(filter)?)
-        .context("cannot install a system call filter")
+    Ok(filter.try_into()?)
+}
+
+/// Whether a forbidden call is the user's to allow. Safe to call from a signal handler.
+pub fn is_custom() -> bool {
+    matches!(FILTERS.get(), Some(Some(_)))
 }
 
 #[cfg(test)]
@@ -81,10 +97,38 @@ mod tests {
         unsafe { libc::ioctl(-1, libc::FIOCLEX) };
     }
 
+    /// As `seccompiler-bin` writes them, with the rules of three of our own threads.
+    fn compiled(names: [&str; 3]) -> Vec<u8> {
+        let word = |it: seccompiler::sock_filter| {
+            u64::from(it.code)
+                | u64::from(it.jt) << 16
+                | u64::from(it.jf) << 24
+                | u64::from(it.k) << 32
+        };
+        let programs = [Thread::Disk, Thread::MainWithApi, Thread::Disk]
+            .map(|thread| Vec::from_iter(built_in(thread).unwrap().into_iter().map(word)));
+        let named: std::collections::HashMap<_, _> = names.into_iter().zip(programs).collect();
+        bitcode::serialize(&named).unwrap()
+    }
+
+    #[test]
+    fn a_file_of_filters_must_have_exactly_the_three() {
+        for (bytes, expected) in [
+            (br#"{"vmm": {}}"#.to_vec(), "seccompiler-bin"),
+            (compiled(["vmm", "api", "api"]), "no filter for `vcpu`"),
+            (compiled(["vmm", "api", "cpu"]), "no thread `cpu`"),
+        ] {
+            let error = CustomFilters::decode(&bytes).err().unwrap().to_string();
+            assert!(error.contains(expected), "{error}");
+        }
+    }
+
     /// A thread, what it tries, and the call that must be stopped, if any.
     type Case = (Thread, fn(&str), Option<&'static str>);
 
-    const CASES: [Case; 8] = [
+    /// From this one on, the filters are `compiled`.
+    const FIRST_CUSTOM: usize = 8;
+    const CASES: [Case; 12] = [
         (Thread::Vcpu, open, Some("openat")),
         (Thread::Main, open, Some("openat")),
         (Thread::MainWithApi, open, None),
@@ -93,15 +137,20 @@ mod tests {
         (Thread::Vcpu, unlisted_ioctl, Some("ioctl")),
         (Thread::Vcpu, make_unix_socket, None),
         (Thread::Disk, make_unix_socket, Some("socket")),
+        (Thread::Vcpu, make_unix_socket, Some("socket")),
+        (Thread::Main, make_unix_socket, Some("socket")),
+        (Thread::MainWithApi, open, None),
+        (Thread::MainWithApi, make_ip_socket, Some("socket")),
     ];
 
     /// Runs each case in a copy of this process, since a violation ends it.
     #[test]
     fn a_forbidden_call_is_stopped_and_named() {
-        if let Ok(index) = env::var(CASE) {
-            let (thread, attempt, _) = CASES[index.parse::<usize>().unwrap()];
+        if let Ok(index) = env::var(CASE).map(|index| index.parse::<usize>().unwrap()) {
+            let (thread, attempt, _) = CASES[index];
             process::handle_fatal_errors().unwrap();
-            enable().unwrap();
+            let custom = CustomFilters::decode(&compiled(["vmm", "API", "vcpu"])).unwrap();
+            enable((index >= FIRST_CUSTOM).then_some(custom)).unwrap();
             confine(thread).unwrap();
             attempt(".");
             std::process::exit(0);

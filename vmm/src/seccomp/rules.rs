@@ -14,6 +14,8 @@ pub enum Thread {
     MainWithApi,
     Vcpu,
     Disk,
+    /// Waits for the end of a page-fault handler.
+    HandlerWatch,
 }
 
 /// Memory, locks, clocks, the log, and the ways out: a thread's end, a panic and a fatal signal.
@@ -50,7 +52,7 @@ const FILES: &[Sysno] = &[
     Sysno::openat, Sysno::statx, Sysno::fstat, Sysno::fstatfs, Sysno::lseek, Sysno::flock,
     Sysno::pwrite64, Sysno::ftruncate, Sysno::fsync, Sysno::fchmod, Sysno::renameat2,
     Sysno::linkat, Sysno::readlinkat, Sysno::getcwd, Sysno::faccessat, Sysno::faccessat2,
-    Sysno::timerfd_create,
+    Sysno::timerfd_create, Sysno::utimensat, Sysno::mincore, Sysno::sysinfo,
 ];
 /// The `syscalls` crate names these differently from one architecture to another, or not at all.
 #[cfg(target_arch = "aarch64")]
@@ -66,6 +68,8 @@ const FIONBIO: u64 = 0x5421;
 const TCGETS2: u64 = 0x542a;
 const TCSETS2: u64 = 0x542b;
 const TUNSETOFFLOAD: u64 = 0x54d0;
+const KVM_GET_DIRTY_LOG: u64 = 0xae42;
+const KVM_SET_USER_MEMORY_REGION: u64 = 0xae46;
 const KVM_IRQ_LINE: u64 = 0xae61;
 const KVM_RUN: u64 = 0xae80;
 const KVM_GET_MP_STATE: u64 = 0xae98;
@@ -81,6 +85,7 @@ const KVM_IRQFD: u64 = 0xae76;
 const KVM_IOEVENTFD: u64 = 0xae79;
 const VHOST_SET_FEATURES: u64 = 0xaf00;
 const VHOST_SET_MEM_TABLE: u64 = 0xaf03;
+const VHOST_SET_LOG_BASE: u64 = 0xaf04;
 const VHOST_SET_VRING_NUM: u64 = 0xaf10;
 const VHOST_SET_VRING_ADDR: u64 = 0xaf11;
 const VHOST_SET_OR_GET_VRING_BASE: u64 = 0xaf12;
@@ -93,7 +98,7 @@ const DEVICE_IOCTLS: &[u64] = &[
     FIONBIO, TUNSETOFFLOAD,
     KVM_SET_GSI_ROUTING, KVM_IRQFD, KVM_IOEVENTFD,
     VHOST_SET_FEATURES, VHOST_SET_VRING_NUM, VHOST_SET_VRING_ADDR, VHOST_SET_OR_GET_VRING_BASE,
-    VHOST_NET_SET_BACKEND, VHOST_VSOCK_SET_RUNNING,
+    VHOST_NET_SET_BACKEND, VHOST_VSOCK_SET_RUNNING, VHOST_SET_LOG_BASE,
     // Loans.
     VHOST_SET_MEM_TABLE, KVM_SET_DEVICE_ATTR, KVM_GET_DEVICE_ATTR,
 ];
@@ -102,6 +107,8 @@ const SNAPSHOT_IOCTLS: &[u64] = &[
     KVM_GET_REG_LIST,
     KVM_GET_MP_STATE,
     KVM_GET_VCPU_EVENTS,
+    KVM_GET_DIRTY_LOG,
+    KVM_SET_USER_MEMORY_REGION,
 ];
 /// Whichever thread ends the process restores the terminal.
 const TERMINAL_IOCTLS: &[u64] = &[TCGETS, TCSETS, TCGETS2, TCSETS2];
@@ -111,7 +118,8 @@ type Rules = BTreeMap<i64, Vec<SeccompRule>>;
 pub fn allowed(thread: Thread) -> Result<Rules, BackendError> {
     // The filter tries ioctls in this order, so the hottest come first.
     let (calls, ioctls): (&[&[Sysno]], &[&[u64]]) = match thread {
-        Thread::Disk => (&[], &[INTERRUPT_IOCTLS]),
+        Thread::Disk => (&[&[Sysno::io_uring_enter]], &[INTERRUPT_IOCTLS]),
+        Thread::HandlerWatch => (&[&[Sysno::mincore]], &[]),
         Thread::Vcpu => (
             &[OTHER_DEVICES],
             // A vCPU reads its own PC for a message, and sets it to skip an instruction.
@@ -165,7 +173,7 @@ pub fn allowed(thread: Thread) -> Result<Rules, BackendError> {
             allow_if(Sysno::fcntl, 1, all, bits(command))?;
         }
     }
-    if thread != Thread::Disk {
+    if !matches!(thread, Thread::Disk | Thread::HandlerWatch) {
         allow_if(Sysno::socket, 0, all, bits(libc::AF_UNIX))?;
     }
     Ok(rules)

@@ -18,7 +18,7 @@ struct SystemCallInfo {
 }
 
 /// Names the call that raised a SIGSYS, on standard error. Safe to call from a signal handler.
-pub fn report(info: &libc::siginfo_t) {
+pub fn report(info: &libc::siginfo_t, is_custom: bool) {
     if info.si_code != SYS_SECCOMP {
         return;
     }
@@ -29,9 +29,12 @@ pub fn report(info: &libc::siginfo_t) {
     // The line fits.
     let _ = writeln!(
         line,
-        "nestvm-vmm: the system call {} ({number}) is forbidden; please report this. \
-         --no-seccomp lifts the filter",
-        call.map_or("of this number", |call| call.name())
+        "nestvm-vmm: the system call {} ({number}) is forbidden; {}",
+        call.map_or("of this number", |call| call.name()),
+        match is_custom {
+            true => "allow it in --seccomp-filter",
+            false => "please report this. --no-seccomp lifts the filter",
+        }
     );
     let len = usize::try_from(line.position()).unwrap_or(0);
     // With the stream closed, there is nobody to tell.

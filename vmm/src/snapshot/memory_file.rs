@@ -1,18 +1,21 @@
-//! The memory file: guest RAM byte for byte, with holes for its zeros, then a magic and an ID.
+//! The memory file: guest RAM byte for byte. A hole is zeros, and in a diff what has not changed.
 
 use std::fs::{File, TryLockError};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
+use std::time::SystemTime;
 
 use anyhow::{Result, ensure};
 use crc32fast::Hasher;
 use vmm_sys_util::seek_hole::SeekHole;
 
-use super::state::MemoryFingerprint;
+use super::state::{MemoryFingerprint, Stamp, Witness};
+use super::witnesses;
 use crate::input_file::open_sized;
-use crate::memory::Ram;
+use crate::memory::{Ram, host_page};
 
+/// Format 1 ends with this and an ID.
 const MAGIC: [u8; 16] = *b"nestvm memory 1\n";
 const TRAILER_LEN: u64 = 32;
 /// Divides every size of RAM, and is a whole number of pages on every host.
@@ -44,63 +47,113 @@ impl Checksum {
     }
 }
 
+/// Adds a range to the last one if it follows that, or else if there are fewer than `limit`.
+fn extend(ranges: &mut Vec<Range<usize>>, next: Range<usize>, limit: usize) -> bool {
+    if let Some(last) = ranges.last_mut().filter(|last| last.end == next.start) {
+        last.end = next.end;
+    } else if ranges.len() < limit {
+        ranges.push(next);
+    } else {
+        return false;
+    }
+    true
+}
+
 /// `file` must be empty.
 pub fn write(file: &File, ram: &[u8]) -> Result<MemoryFingerprint> {
-    let mut checksum = Checksum::new();
+    let (mut checksum, mut written) = (Checksum::new(), Vec::new());
     for (offset, chunk) in (0..).step_by(CHUNK_LEN).zip(ram.chunks(CHUNK_LEN)) {
-        if checksum.add(offset, chunk) {
-            file.write_all_at(chunk, offset)?;
+        if checksum.add(offset as u64, chunk) {
+            file.write_all_at(chunk, offset as u64)?;
+            extend(&mut written, offset..offset + chunk.len(), usize::MAX);
         }
     }
-    let mut id = [0; 16];
-    crate::random::fill(&mut id)?;
-    file.write_all_at([MAGIC, id].as_flattened(), ram.len() as u64)?;
+    file.set_len(ram.len() as u64)?;
+    // The kernel's own time is coarse, and a write just after ours could leave it as it is. Only
+    // the file's owner can set a finer one.
+    let is_stamped = file.set_modified(SystemTime::now()).is_ok();
     Ok(MemoryFingerprint {
-        id,
-        checksum: checksum.hasher.finalize(),
+        id: None,
+        checksum: Some(checksum.hasher.finalize()),
+        stamp: Some(stamp(file)?).filter(|Stamp(.., nanoseconds)| is_stamped && *nanoseconds != 0),
+        witnesses: witnesses::after_layer(&[], &written, ram),
     })
 }
 
-/// A memory file that belongs to the state file.
+/// `file` is empty, or holds what the changes are to be merged into.
+pub fn write_changes(
+    file: &File,
+    ram: &[u8],
+    changes: &[Range<usize>],
+    earlier: &[Witness],
+) -> Result<MemoryFingerprint> {
+    file.set_len(ram.len() as u64)?;
+    for range in changes {
+        file.write_all_at(&ram[range.clone()], range.start as u64)?;
+    }
+    Ok(MemoryFingerprint {
+        witnesses: witnesses::after_layer(earlier, changes, ram),
+        ..Default::default()
+    })
+}
+
+/// Whether a file has the size of this much RAM, in either format.
+pub fn has_size_of(size: u64, ram_len: u64) -> bool {
+    matches!(size.checked_sub(ram_len), Some(0 | TRAILER_LEN))
+}
+
+fn stamp(file: &File) -> Result<Stamp> {
+    let found = file.metadata()?;
+    Ok(Stamp(found.ino(), found.mtime(), found.mtime_nsec()))
+}
+
+/// A memory file that belongs to the state file, unless the checksum proves otherwise.
 pub struct MemoryFile {
     file: File,
     ram_len: u64,
-    checksum: u32,
+    /// If it has yet to be compared.
+    checksum: Option<u32>,
 }
 
 impl MemoryFile {
-    pub fn open(path: &Path, mib: u64, fingerprint: MemoryFingerprint) -> Result<Self> {
+    pub fn open(
+        path: &Path,
+        mib: u64,
+        fingerprint: &MemoryFingerprint,
+        is_trusted: bool,
+    ) -> Result<Self> {
         let (file, size) = open_sized(path)?;
         ensure!(
             !matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)),
             "another VM is writing to it"
         );
-        let ram_len = size.saturating_sub(TRAILER_LEN);
-        let mut trailer = [[0; 16]; 2];
-        if size >= TRAILER_LEN {
+        let ram_len = mib.saturating_mul(1 << 20);
+        ensure!(
+            has_size_of(size, ram_len),
+            "it is truncated, or is not this snapshot's memory file: it holds {size} bytes \
+             instead of {mib} MiB"
+        );
+        if let Some(id) = fingerprint.id.filter(|_| size > ram_len) {
+            let mut trailer = [[0; 16]; 2];
             file.read_exact_at(trailer.as_flattened_mut(), ram_len)?;
+            ensure!(
+                trailer == [MAGIC, id],
+                "it belongs to another snapshot; use the one that was written with the state file"
+            );
         }
-        let [magic, id] = trailer;
-        ensure!(
-            magic == MAGIC,
-            "it is truncated, or is not the memory file of a nestvm-vmm snapshot"
-        );
-        ensure!(
-            id == fingerprint.id,
-            "it belongs to another snapshot; use the one that was written with the state file"
-        );
-        ensure!(
-            Some(ram_len) == mib.checked_mul(1 << 20),
-            "it is damaged: it holds {ram_len} bytes of RAM instead of {mib} MiB"
-        );
+        let is_as_written = fingerprint.stamp == Some(stamp(&file)?);
+        let checksum = (fingerprint.checksum).filter(|_| !is_as_written && !is_trusted);
+        if !is_as_written && checksum.is_none() {
+            witnesses::check(&fingerprint.witnesses, &file)?;
+        }
         Ok(Self {
             file,
             ram_len,
-            checksum: fingerprint.checksum,
+            checksum,
         })
     }
 
-    /// Checks the file, and passes on each chunk that holds anything.
+    /// Reads the file, and passes on each chunk that holds anything.
     fn scan(&mut self, mut take: impl FnMut(usize, &[u8])) -> Result<()> {
         let mut checksum = Checksum::new();
         let mut chunk = vec![0; CHUNK_LEN];
@@ -115,11 +168,28 @@ impl MemoryFile {
             }
             next = offset + CHUNK_LEN as u64;
         }
+        let found = checksum.hasher.finalize();
         ensure!(
-            checksum.hasher.finalize() == self.checksum,
-            "it is damaged: its checksum is wrong"
+            self.checksum.is_none_or(|expected| expected == found),
+            "its checksum is wrong: it is damaged, belongs to another snapshot, or has had a diff \
+             merged into it, whose state file it then needs"
         );
         Ok(())
+    }
+
+    /// The next stretch of whole pages that are no holes.
+    fn data_from(&mut self, offset: usize) -> Result<Option<Range<usize>>> {
+        let start = self.file.seek_data(offset as u64)?;
+        let Some(start) = start.filter(|start| *start < self.ram_len) else {
+            return Ok(None);
+        };
+        let end = self.file.seek_hole(start)?.unwrap_or(self.ram_len);
+        let (start, end) = (
+            usize::try_from(start)?,
+            usize::try_from(end.min(self.ram_len))?,
+        );
+        let page = host_page();
+        Ok(Some(start - start % page..end.next_multiple_of(page)))
     }
 
     /// Maps the first `max_mappings` stretches of data, and copies the rest. `ram` must be new,
@@ -127,22 +197,22 @@ impl MemoryFile {
     ///
     /// Holes are never mapped: on a full tmpfs, even reading one would kill the process.
     pub fn load(mut self, ram: &mut Ram, max_mappings: usize) -> Result<()> {
-        let mut stretches: Vec<Range<usize>> = Vec::new();
         let bytes = ram.bytes_mut();
-        self.scan(|start, chunk| {
-            let end = start + chunk.len();
-            if let Some(last) = stretches.last_mut().filter(|last| last.end == start) {
-                last.end = end;
-            } else if stretches.len() < max_mappings {
-                stretches.push(start..end);
-            } else {
-                bytes[start..end].copy_from_slice(chunk);
-            }
-        })?;
-        if stretches.is_empty() {
-            return Ok(());
+        if max_mappings == 0 {
+            return self.scan(|start, chunk| bytes[start..][..chunk.len()].copy_from_slice(chunk));
         }
-        // SAFETY: its lock keeps every VMM from writing to the file, and its user is told not to.
+        if self.checksum.is_some() {
+            self.scan(|_, _| {})?;
+        }
+        let (mut stretches, mut next) = (Vec::new(), 0);
+        while let Some(data) = self.data_from(next)? {
+            next = data.end;
+            if !extend(&mut stretches, data.clone(), max_mappings) {
+                (self.file).read_exact_at(&mut bytes[data.clone()], data.start as u64)?;
+            }
+        }
+        // SAFETY: its lock keeps every other VMM from writing to the file, this one writes only
+        // what RAM already holds, and its user is told not to.
         unsafe { ram.map_copy_on_write(self.file, stretches) }
     }
 }

@@ -1,5 +1,6 @@
 //! Snapshots: what they hold, and the pair of files that holds it.
 
+mod destination;
 pub mod memory_file;
 mod replacement;
 #[cfg(test)]
@@ -8,21 +9,24 @@ pub mod state;
 pub mod state_file;
 #[cfg(test)]
 mod tests;
+mod witnesses;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::config::{HugePages, VmConfig};
-use crate::disk_file::identity;
 use crate::machine::Transport;
 use crate::memory::Ram;
+use crate::userfault;
+pub use destination::Order;
+#[cfg(any(test, target_arch = "aarch64"))]
+pub use destination::{Destination, Diff};
 use memory_file::MemoryFile;
-use replacement::Replacement;
-use state::{Contents, MachineState};
+use state::{Contents, MachineState, Witness};
 
 /// The format that this VMM writes, as Firecracker's flags print it.
-pub const VERSION: &str = "1.0.0";
+pub const VERSION: &str = "2.0.0";
 
 /// With the gaps between them, half of what Linux allows a process by default.
 const MAX_MAPPINGS: usize = 16_000;
@@ -33,6 +37,17 @@ pub fn describe(path: &Path) -> Result<String> {
     Ok(format!("{format}.0.0"))
 }
 
+/// Where a restored VM's memory comes from.
+pub enum MemorySource {
+    File {
+        path: PathBuf,
+        /// Spares even a copy its checksum.
+        is_trusted: bool,
+    },
+    /// The socket of a page-fault handler.
+    Handler(PathBuf),
+}
+
 /// What a restored VM has in place of the original's.
 #[derive(Debug, Default)]
 pub struct Overrides {
@@ -41,6 +56,7 @@ pub struct Overrides {
     pub vsock_path: Option<PathBuf>,
     pub stats_path: Option<PathBuf>,
     pub huge_pages: Option<HugePages>,
+    pub track_dirty_pages: bool,
 }
 
 impl Overrides {
@@ -67,6 +83,7 @@ impl Overrides {
         if let Some(pages) = self.huge_pages {
             config.machine_config.huge_pages = pages;
         }
+        config.machine_config.track_dirty_pages = self.track_dirty_pages;
         Ok(())
     }
 }
@@ -78,10 +95,11 @@ pub struct Snapshot {
     pub transport: Transport,
     pub machine: MachineState,
     pub ram: Ram,
+    pub witnesses: Vec<Witness>,
 }
 
 impl Snapshot {
-    pub fn open(state: &Path, memory: &Path, overrides: &Overrides) -> Result<Self> {
+    pub fn open(state: &Path, memory: &MemorySource, overrides: &Overrides) -> Result<Self> {
         let Contents {
             mut config,
             transport,
@@ -99,14 +117,27 @@ impl Snapshot {
         // A file's pages are small, and each first write to one replaces it on the host, upon which
         // KVM drops all the shadow stage-2 tables of an EL2 guest.
         let must_copy = config.nested.el2 || settings.huge_pages != HugePages::None;
-        let load = || {
-            let file = MemoryFile::open(memory, settings.mem_size_mib, fingerprint)?;
-            let mut ram = Ram::allocate(settings.mem_size_mib, settings.huge_pages)?;
-            file.load(&mut ram, if must_copy { 0 } else { MAX_MAPPINGS })?;
-            anyhow::Ok(ram)
+        let max_mappings = if must_copy { 0 } else { MAX_MAPPINGS };
+        let ram = match memory {
+            MemorySource::File { path, is_trusted } => {
+                let mib = settings.mem_size_mib;
+                let load = |file: MemoryFile| {
+                    let mut ram = Ram::for_vm(&config)?;
+                    file.load(&mut ram, max_mappings).map(|()| ram)
+                };
+                (MemoryFile::open(path, mib, &fingerprint, *is_trusted).and_then(load))
+                    .with_context(|| about_memory(path))?
+            }
+            MemorySource::Handler(path) => {
+                let ram = Ram::for_vm(&config)?;
+                userfault::hand_over(&ram, path)
+                    .with_context(|| format!("page-fault handler {}", path.display()))?;
+                ram
+            }
         };
         Ok(Self {
-            ram: load().with_context(|| about_memory(memory))?,
+            ram,
+            witnesses: fingerprint.witnesses,
             config,
             transport,
             machine,
@@ -120,65 +151,4 @@ fn about_state(path: &Path) -> String {
 
 fn about_memory(path: &Path) -> String {
     format!("memory file {}", path.display())
-}
-
-fn is_same_file(a: &Path, b: &Path) -> bool {
-    let identities = [a, b].map(|path| path.metadata().map(identity));
-    a == b || matches!(identities, [Ok(a), Ok(b)] if a == b)
-}
-
-/// The two files of a snapshot that is being taken. A VM that was restored from the old memory file
-/// keeps it.
-pub struct Destination {
-    state: Replacement,
-    memory: Replacement,
-}
-
-impl Destination {
-    pub fn create(config: &VmConfig, state: &Path, memory: &Path) -> Result<Self> {
-        let state = replacement::resolve(state).with_context(|| about_state(state))?;
-        let memory = replacement::resolve(memory).with_context(|| about_memory(memory))?;
-        ensure!(
-            !is_same_file(&state, &memory),
-            "snapshot_path and mem_file_path are the same file; give each its own"
-        );
-        for drive in &config.drives {
-            let disk = &drive.path_on_host;
-            ensure!(
-                !is_same_file(disk, &state) && !is_same_file(disk, &memory),
-                "the snapshot would replace drive `{}`; choose another path",
-                drive.drive_id
-            );
-        }
-        let overwrite = replacement::can_overwrite_together([&state, &memory]);
-        Ok(Self {
-            state: Replacement::create(&state, overwrite).with_context(|| about_state(&state))?,
-            memory: Replacement::create(&memory, overwrite)
-                .with_context(|| about_memory(&memory))?,
-        })
-    }
-
-    pub fn write(
-        mut self,
-        config: &VmConfig,
-        transport: Transport,
-        machine: MachineState,
-        ram: &[u8],
-    ) -> Result<()> {
-        let fingerprint = self.memory.fill(|file| memory_file::write(file, ram));
-        let contents = Contents {
-            config: VmConfig {
-                logger: None,
-                metrics: None,
-                ..config.clone()
-            },
-            transport,
-            memory: fingerprint.with_context(|| about_memory(self.memory.target()))?,
-            machine,
-        };
-        self.state
-            .fill(|file| state_file::write(file, &contents))
-            .with_context(|| about_state(self.state.target()))?;
-        replacement::commit([self.memory, self.state])
-    }
 }

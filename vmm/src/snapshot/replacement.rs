@@ -30,6 +30,8 @@ pub fn resolve(path: &Path) -> Result<PathBuf> {
 enum Stage {
     /// In the target itself.
     InPlace,
+    /// In the target itself, over what it holds.
+    Merged,
     /// In a file without a name, of which a kill leaves nothing.
     Nameless,
     /// In the partial file, which is removed if dropped.
@@ -104,13 +106,30 @@ impl Replacement {
         })
     }
 
+    /// For contents that add to the target's, which must exist.
+    pub fn merging(target: &Path) -> Result<Self> {
+        let file = File::options().write(true).open(target)?;
+        ensure!(
+            !matches!(file.try_lock(), Err(TryLockError::WouldBlock)),
+            "another VM is running from it, and a diff would be merged into it; choose another path"
+        );
+        Ok(Self {
+            file,
+            target: target.into(),
+            stage: Stage::Merged,
+            _old: None,
+        })
+    }
+
     pub fn target(&self) -> &Path {
         &self.target
     }
 
-    /// `write` gets an empty file. Returns when what it wrote is on storage.
+    /// `write` gets an empty file, unless it is merging. Returns when what it wrote is on storage.
     pub fn fill<T>(&mut self, write: impl FnOnce(&File) -> Result<T>) -> Result<T> {
-        self.file.set_len(0)?;
+        if self.stage == Stage::InPlace {
+            self.file.set_len(0)?;
+        }
         let result = write(&self.file)?;
         self.file.sync_all()?;
         Ok(result)
@@ -168,7 +187,7 @@ pub fn commit(files: impl IntoIterator<Item = Replacement>) -> Result<()> {
     let mut files = Vec::from_iter(
         files
             .into_iter()
-            .filter(|each| each.stage != Stage::InPlace),
+            .filter(|each| !matches!(each.stage, Stage::InPlace | Stage::Merged)),
     );
     for each in files
         .iter_mut()

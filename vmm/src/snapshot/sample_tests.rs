@@ -11,7 +11,7 @@ use flate2::read::GzDecoder;
 use serde_json::Value;
 
 use super::state::MachineState;
-use super::{Overrides, Snapshot, state_file};
+use super::state_file;
 use crate::config::{HugePages, VmConfig};
 use crate::devices::bus::Bus;
 use crate::devices::list::devices_of;
@@ -28,8 +28,8 @@ const TRANSPORTS: [(&str, Transport); 2] = [("mmio", Transport::Mmio), ("pci", T
 /// A balloon, two drives, two interfaces, vsock and entropy.
 const DEVICES: u32 = 7;
 
-fn unpack(name: &str, directory: &Path) -> PathBuf {
-    let packed = File::open(format!("{SAMPLES}/snapshots-format-1/{name}.gz")).unwrap();
+fn unpack(format: u32, name: &str, directory: &Path) -> PathBuf {
+    let packed = File::open(format!("{SAMPLES}/snapshots-format-{format}/{name}.gz")).unwrap();
     let path = directory.join(name);
     io::copy(
         &mut GzDecoder::new(packed),
@@ -73,7 +73,15 @@ fn restore(mut config: VmConfig, transport: Transport, machine: MachineState, ra
     let backends = Vec::from_iter(devices_of(&config).into_iter().map(open));
     let inventory = Inventory::new(true, transport, &backends).unwrap();
     let (interrupts, mut events) = (Arc::new(Recorder::default()), EventLoop::new().unwrap());
-    let (bus, _) = assemble(inventory, backends, ram.into(), interrupts, &mut events).unwrap();
+    let (bus, _) = assemble(
+        inventory,
+        backends,
+        Default::default(),
+        ram.into(),
+        interrupts,
+        &mut events,
+    )
+    .unwrap();
     events.pause();
     bus.restore(machine.devices.clone()).unwrap();
     for (address, mut state) in bus.save() {
@@ -117,7 +125,7 @@ fn assert_drivers_run(state: &Path, expected: Transport, count: u32) {
 fn every_device_of_a_linux_guest_comes_back_as_it_was() {
     let directory = tempfile::tempdir().unwrap();
     for (name, transport) in TRANSPORTS {
-        let state = unpack(&format!("linux-{name}.state"), directory.path());
+        let state = unpack(1, &format!("linux-{name}.state"), directory.path());
         assert_drivers_run(&state, transport, DEVICES);
     }
     let one_drive = Path::new(SAMPLES).join("snapshot-format-1.state");
@@ -129,14 +137,45 @@ fn a_whole_pair_of_files_loads() {
     let directory = tempfile::tempdir().unwrap();
     for (name, transport) in TRANSPORTS {
         let [state, memory] = ["state", "memory"]
-            .map(|part| unpack(&format!("spin-{name}.{part}"), directory.path()));
-        let mut snapshot = Snapshot::open(&state, &memory, &Overrides::default()).unwrap();
+            .map(|part| unpack(1, &format!("spin-{name}.{part}"), directory.path()));
+        let mut snapshot = super::tests::open(&state, &memory).unwrap();
         assert_eq!(snapshot.transport, transport);
         assert_eq!(devices_of(&snapshot.config).len(), DEVICES as usize);
         assert_eq!(
             &snapshot.ram.bytes_mut()[RAM_RESERVED + 56..][..4],
             b"ARM\x64"
         );
+        assert!(!snapshot.machine.has_generation_id);
         restore(snapshot.config, transport, snapshot.machine, snapshot.ram);
     }
+}
+
+#[test]
+fn a_full_snapshot_of_format_2_loads_and_so_does_its_diff_once_merged() {
+    let directory = tempfile::tempdir().unwrap();
+    let [state, memory, diff_state, diff] =
+        ["full.state", "full.memory", "diff.state", "diff.memory"]
+            .map(|name| unpack(2, name, directory.path()));
+    let full = super::tests::open(&state, &memory).unwrap();
+    assert!(full.machine.has_generation_id && full.config.nested.pmu);
+    let mmds = full.config.mmds().unwrap().unwrap();
+    assert_eq!(mmds.address().octets(), [169, 254, 1, 1]);
+    restore(full.config, full.transport, full.machine, full.ram);
+
+    assert!(super::tests::open(&diff_state, &memory).is_err());
+    // gzip has filled the holes.
+    let (mut merged, diff) = (fs::read(&memory).unwrap(), fs::read(diff).unwrap());
+    for (old, new) in merged.chunks_mut(4096).zip(diff.chunks(4096)) {
+        if new != [0; 4096] {
+            old.copy_from_slice(new);
+        }
+    }
+    fs::write(&memory, &merged).unwrap();
+    assert!(
+        super::tests::open(&diff_state, &memory)
+            .unwrap()
+            .ram
+            .bytes_mut()
+            == merged
+    );
 }

@@ -18,12 +18,26 @@ pub struct Contents {
 }
 
 /// Ties a state file to its memory file.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct MemoryFingerprint {
-    /// Random, and repeated at the end of the memory file.
-    pub id: [u8; 16],
-    pub checksum: u32,
+    /// Format 1 repeats it at the end of the memory file.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<[u8; 16]>,
+    /// A diff has none, since that would mean reading all of RAM.
+    pub checksum: Option<u32>,
+    /// The file for which `checksum` is known to hold.
+    pub stamp: Option<Stamp>,
+    #[serde(default)]
+    pub witnesses: Vec<Witness>,
 }
+
+/// A file's inode, and the seconds and nanoseconds of its last change.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Stamp(pub u64, pub i64, pub i64);
+
+/// The offset and the CRC-32 of one page.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Witness(pub usize, pub u32);
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct MachineState {
@@ -31,6 +45,9 @@ pub struct MachineState {
     pub gic: GicState,
     /// By the address of their registers.
     pub devices: BTreeMap<u64, Value>,
+    /// No guest that booted under format 1 has the device.
+    #[serde(default)]
+    pub has_generation_id: bool,
 }
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]

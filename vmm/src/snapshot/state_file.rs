@@ -1,6 +1,6 @@
-//! The state file: a header, JSON, and the CRC-32 of both.
+//! The state file: a header, JSON that since format 2 is in gzip, and the CRC-32 of both.
 //!
-//! The header is the magic, the format and the JSON's length. Numbers are 32-bit little-endian.
+//! The header is the magic, the format and the body's length. Numbers are 32-bit little-endian.
 //! Every format keeps this frame, so that any release can tell a newer file from a damaged one.
 
 use std::fs::File;
@@ -8,13 +8,15 @@ use std::io::{Read, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use flate2::Compression;
+use flate2::bufread::{GzDecoder, GzEncoder};
 
 use super::state::Contents;
 use crate::bytes::{from_le, halves};
 use crate::input_file::open_sized;
 
 const MAGIC: &[u8; 16] = b"nestvm snapshot\n";
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const HEADER_LEN: usize = MAGIC.len() + 8;
 const CHECKSUM_LEN: usize = 4;
 /// Four times what 32 vCPUs with the longest vectors need.
@@ -25,7 +27,9 @@ const FIRECRACKER_MAGIC: [u8; 4] = 0x0710_1984_u32.to_le_bytes();
 pub fn write(mut file: &File, contents: &Contents) -> Result<()> {
     let json = serde_json::to_vec(contents)?;
     ensure!(json.len() <= MAX_LEN, "the VM's state is over 8 MiB");
-    Ok(file.write_all(&frame(FORMAT, &json))?)
+    let mut body = Vec::new();
+    GzEncoder::new(&json[..], Compression::fast()).read_to_end(&mut body)?;
+    Ok(file.write_all(&frame(FORMAT, &body))?)
 }
 
 pub fn frame(format: u32, body: &[u8]) -> Vec<u8> {
@@ -79,11 +83,16 @@ pub fn format(path: &Path) -> Result<u32> {
 }
 
 pub fn read(path: &Path) -> Result<Contents> {
-    let (format, json) = unframe(path)?;
+    let (format, mut json) = unframe(path)?;
     ensure!(
-        format == FORMAT,
-        "it has format {format}, and this nestvm-vmm reads format {FORMAT}; \
+        (1..=FORMAT).contains(&format),
+        "it has format {format}, and this nestvm-vmm reads formats 1 to {FORMAT}; \
          load it with the release that wrote it"
     );
+    if format > 1 {
+        let body = std::mem::take(&mut json);
+        let mut unpacked = GzDecoder::new(&body[..]).take(MAX_LEN as u64);
+        unpacked.read_to_end(&mut json).context("it is damaged")?;
+    }
     serde_json::from_slice(&json).context("this release cannot read it; use the one that wrote it")
 }

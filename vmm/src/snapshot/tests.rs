@@ -41,23 +41,50 @@ impl Files {
         files
     }
 
+    fn create(&self, memory: &Path, is_diff: bool) -> Result<Destination<'static>> {
+        Destination::create(&self.config, &self.order(memory, is_diff), None)
+    }
+
+    fn order(&self, memory: &Path, is_diff: bool) -> Order {
+        Order {
+            state: self.state.clone(),
+            memory: memory.into(),
+            is_diff,
+        }
+    }
+
     fn save(&self, mark: u8) {
+        self.write(
+            self.create(&self.memory, false).unwrap(),
+            &ram_with(mark),
+            None,
+        );
+    }
+
+    fn write(&self, files: Destination, ram: &[u8], diff: Option<Diff>) -> Vec<Witness> {
         let machine = MachineState {
             vcpus: vec![VcpuState::default()],
             ..Default::default()
         };
-        Destination::create(&self.config, &self.state, &self.memory)
-            .and_then(|files| files.write(&self.config, Transport::Pci, machine, &ram_with(mark)))
-            .unwrap();
+        (files.write(&self.config, Transport::Pci, machine, ram, diff)).unwrap()
     }
 
     fn open(&self) -> Result<Snapshot> {
-        Snapshot::open(&self.state, &self.memory, &Overrides::default())
+        open(&self.state, &self.memory)
     }
 
     fn count(&self) -> usize {
         fs::read_dir(&self.directory).unwrap().count()
     }
+}
+
+pub fn open(state: &Path, memory: &Path) -> Result<Snapshot> {
+    Snapshot::open(state, &from_file(memory, false), &Overrides::default())
+}
+
+fn from_file(path: &Path, is_trusted: bool) -> MemorySource {
+    let path = path.into();
+    MemorySource::File { path, is_trusted }
 }
 
 #[track_caller]
@@ -98,7 +125,7 @@ fn replacing_a_snapshot_spares_the_vm_that_it_backs() {
 #[test]
 fn an_unfinished_snapshot_leaves_the_old_one() {
     let files = Files::new(|_| {});
-    let begin = || Destination::create(&files.config, &files.state, &files.memory).unwrap();
+    let begin = || files.create(&files.memory, false).unwrap();
     drop(begin());
     assert_eq!(files.count(), 2);
     // As after a kill.
@@ -140,7 +167,7 @@ fn destinations_that_would_lose_data_are_refused() {
         (directory.into(), "not a regular file"),
         (directory.join("no/such"), "its directory"),
     ] {
-        let destination = Destination::create(&files.config, &files.state, &memory);
+        let destination = files.create(&memory, false);
         assert_refused(destination, reason);
     }
     assert_eq!(files.count(), 3);
@@ -169,8 +196,9 @@ fn every_damage_to_a_state_file_is_noticed() {
     let firecracker = 0x0710_1984_aaaa_0000_u64.to_le_bytes();
     assert_refused(open(&firecracker), "Firecracker's format");
     assert_refused(open(&state_file::frame(1, b"{}")), "cannot read it");
-    assert_refused(open(&state_file::frame(2, b"?")), "has format 2");
-    assert_eq!(describe(&files.state).unwrap(), "2.0.0");
+    assert_refused(open(&state_file::frame(2, b"{}")), "damaged");
+    assert_refused(open(&state_file::frame(3, b"?")), "has format 3");
+    assert_eq!(describe(&files.state).unwrap(), "3.0.0");
 
     assert!(open(&intact).is_ok());
     assert_eq!(describe(&files.state).unwrap(), VERSION);
@@ -184,7 +212,7 @@ fn the_wrong_memory_is_noticed() {
     for el2 in [false, true] {
         let files = Files::new(|config| config.nested.el2 = el2);
         let earlier = fs::read(&files.memory).unwrap();
-        files.save(1);
+        files.save(2);
         let intact = fs::read(&files.memory).unwrap();
         let open = |bytes: &[u8]| {
             fs::write(&files.memory, bytes).unwrap();
@@ -218,9 +246,9 @@ fn overrides_apply_to_what_exists() {
             taps: vec![(id.into(), "new".into())],
             vsock_path,
             stats_path: Some("clone".into()),
-            huge_pages: None,
+            ..Default::default()
         };
-        Snapshot::open(&files.state, &files.memory, &overrides)
+        Snapshot::open(&files.state, &from_file(&files.memory, false), &overrides)
     };
     let config = open("eth0", None).unwrap().config;
     assert_eq!(config.network_interfaces[0].host_dev_name, "new");
@@ -238,9 +266,9 @@ fn hard_links_get_the_snapshot_unless_a_vm_runs_from_them() {
     // Whatever lies where the new memory has a hole must go.
     fs::write(&memory, vec![7; 5 * MIB]).unwrap();
     files.save(2);
-    let mut outside = Snapshot::open(&state, &memory, &Overrides::default()).unwrap();
+    let mut outside = open(&state, &memory).unwrap();
 
-    let create = |memory| Destination::create(&files.config, &files.state, memory);
+    let create = |memory| files.create(memory, false);
     assert_refused(create(&state), "the same file");
     files.save(3);
     assert!(outside.ram.bytes_mut() == ram_with(2));
@@ -255,7 +283,78 @@ fn one_hard_link_of_a_pair_keeps_the_old_snapshot_whole() {
     fs::copy(&files.state, &state).unwrap();
     fs::hard_link(&files.memory, &memory).unwrap();
     files.save(3);
-    let mut outside = Snapshot::open(&state, &memory, &Overrides::default()).unwrap();
+    let mut outside = open(&state, &memory).unwrap();
     assert!(outside.ram.bytes_mut() == ram_with(2));
     assert!(files.open().unwrap().ram.bytes_mut() == ram_with(3));
+}
+
+#[test]
+fn a_trusted_copy_is_spared_the_checksum_but_not_every_check() {
+    let files = Files::new(|_| {});
+    let load = |at: usize| {
+        let mut ram = ram_with(1);
+        ram[at] = 7;
+        fs::write(&files.memory, ram).unwrap();
+        Snapshot::open(
+            &files.state,
+            &from_file(&files.memory, true),
+            &Overrides::default(),
+        )
+    };
+    assert_eq!(load(2 * MIB).unwrap().ram.bytes_mut()[2 * MIB], 7);
+    assert_refused(load(0), "is not the snapshot's");
+}
+
+#[test]
+fn a_diff_loads_once_every_layer_is_merged() {
+    let files = Files::new(|_| {});
+    let (mut ram, mut earlier) = (ram_with(1), files.open().unwrap().witnesses);
+    let mut layers = Vec::new();
+    // The first turns data into zeros, which a hole would not.
+    for (name, start, byte) in [("first", MIB, 0), ("second", 2 * MIB, 5)] {
+        let (path, range) = (files.directory.path().join(name), start..start + 8192);
+        ram[range.clone()].fill(byte);
+        let diff = Diff {
+            changes: std::slice::from_ref(&range),
+            earlier: &earlier,
+        };
+        earlier = files.write(files.create(&path, true).unwrap(), &ram, Some(diff));
+        let found = path.metadata().unwrap();
+        assert!(found.len() == 4 << 20 && found.blocks() * 512 < 1 << 20);
+        layers.push((fs::read(&path).unwrap(), range));
+    }
+    assert_refused(
+        open(&files.state, &files.directory.path().join("second")),
+        "merge the base",
+    );
+    let base = fs::File::options().write(true).open(&files.memory).unwrap();
+    for (bytes, range) in layers.into_iter().rev() {
+        assert_refused(files.open(), "merge the base");
+        base.write_all_at(&bytes[range.clone()], range.start as u64)
+            .unwrap();
+    }
+    assert!(files.open().unwrap().ram.bytes_mut() == ram);
+}
+
+#[test]
+fn a_diff_is_merged_into_a_file_that_no_other_vm_runs_from() {
+    let files = Files::new(|_| {});
+    let (mut own, other) = (files.open().unwrap(), files.open().unwrap());
+    own.ram.bytes_mut()[MIB] = 9;
+    let ram = own.ram.bytes_mut().to_vec();
+    let order = files.order(&files.memory, true);
+    let begin = || Destination::create(&files.config, &order, own.ram.mapped_file());
+    assert_refused(begin(), "another VM is running from it");
+    drop(other);
+    let diff = Diff {
+        changes: std::slice::from_ref(&(MIB..MIB + 4096)),
+        earlier: &own.witnesses,
+    };
+    files.write(begin().unwrap(), &ram, Some(diff));
+    assert!(fs::read(&files.memory).unwrap() == ram);
+    assert_refused(
+        files.create(&files.memory, true),
+        "another VM is running from it",
+    );
+    assert!(files.open().unwrap().ram.bytes_mut() == ram);
 }

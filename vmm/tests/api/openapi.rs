@@ -64,7 +64,7 @@ fn check_request(schema: &Value, complain: &dyn Fn(Value) -> String) {
             let fault = complain(json!("?"));
             return assert_eq!(expected_names(&fault), strings(&schema["enum"]));
         }
-        "string" => &["a string", "path string"],
+        "string" => &["a string", "path string", "IPv4 address"],
         "integer" => &["u16", "u32", "u64"],
         "boolean" => &["a boolean"],
         "array" => {
@@ -89,7 +89,7 @@ fn check_request(schema: &Value, complain: &dyn Fn(Value) -> String) {
 fn request_bodies_have_the_described_fields_and_types() {
     let vmm = Vmm::start("");
     for (method, path, operation) in operations() {
-        let Some(schema) = request_schema(operation) else {
+        let Some(schema) = request_schema(operation).filter(|it| it["type"].is_string()) else {
             continue;
         };
         let complain = |body: Value| {
@@ -111,6 +111,9 @@ fn check_reply(schema: &Value, value: &Value) {
         return assert_eq!(schema["nullable"], true, "{schema}");
     }
     let schema = resolve(schema);
+    if schema["type"].is_null() {
+        return assert_eq!(schema["example"], *value);
+    }
     let kind = match value {
         Value::Object(fields) => {
             for name in strings(&schema["required"]) {
@@ -163,6 +166,7 @@ fn examples_work_in_their_phase_and_replies_are_as_described() {
                 "`data`"
             }
             (_, "/folders/{folder_id}") => "has no server",
+            (_, "/mmds/config") => "add that first",
             _ => "",
         };
         let body = example.map(|example| example.to_string());

@@ -102,22 +102,13 @@ fn a_refused_request_changes_nothing() {
 fn what_is_missing_is_refused_by_name() {
     let vmm = Vmm::start("");
     let load = |field| format!(r#"{{"snapshot_path": "s", {field}}}"#);
-    let uffd = load(r#""mem_backend": {"backend_type": "Uffd", "backend_path": "m"}"#);
-    let diff = r#"{"snapshot_path": "s", "mem_file_path": "m", "snapshot_type": "Diff"}"#;
     #[rustfmt::skip]
     let features = [
-        ("GET /mmds", "", "MMDS"),
-        ("PUT /mmds/config", "{}", "MMDS"),
-        ("PUT /cpu-config", "{}", "CPU template"),
         ("PUT /pmem/a", "{}", "pmem"),
-        ("PUT /serial", "{}", "serial port"),
         ("PUT /hotplug/memory", "{}", "memory hot-plug"),
         ("PATCH /balloon/hinting/start", "", "hinting"),
         ("DELETE /drives/a", "", "unplugging a device"),
         ("PUT /actions", r#"{"action_type": "SendCtrlAltDel"}"#, "SendCtrlAltDel"),
-        ("PATCH /machine-config", r#"{"track_dirty_pages": true}"#, "`track_dirty_pages`"),
-        ("PUT /snapshot/create", diff, "Diff"),
-        ("PUT /snapshot/load", &uffd, "Uffd"),
         ("PUT /snapshot/load", &load(r#""clock_realtime": true"#), "`clock_realtime`"),
     ];
     for (line, body, name) in features {
@@ -159,7 +150,7 @@ fn a_name_that_firecracker_has_dropped_gets_its_successor() {
         ("PATCH /balloon", r#"{"amount_mb": 1}"#, "now `amount_mib`"),
         ("PUT /logger", r#"{"log_fifo": "l"}"#, "now `log_path`"),
         ("PUT /logger", r#"{"metrics_fifo": "m"}"#, "now `metrics_path`"),
-        ("PUT /network-interfaces/a", r#"{"allow_mmds_requests": false}"#, "moved to MMDS"),
+        ("PUT /network-interfaces/a", r#"{"allow_mmds_requests": false}"#, "of the MMDS configuration"),
         ("PUT /drives/a", r#"{"permissions": "ro"}"#, "now `is_read_only`"),
         ("PUT /boot-source", r#"{"source_type": "LocalImage"}"#, "it is gone"),
         ("PUT /snapshot/create", r#"{"version": "1.0.0"}"#, "it is gone"),

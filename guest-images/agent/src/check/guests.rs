@@ -31,7 +31,7 @@ const REPORTED_EVENTS: [&str; 4] = [
 const DIRECT_LPIS: &str = "direct_lpi_taken";
 
 /// How the VMM names the thread of each vCPU, before its number.
-const VCPU_THREAD: &str = "vcpu ";
+const VCPU_THREAD: &str = "fc_vcpu ";
 
 const PANIC: &str = "Kernel panic";
 const LONGEST_LINE: u64 = 1024;

@@ -90,6 +90,8 @@ pub fn describe(guest: &Guest, plan: &Plan, devices: Devices, host: &HostCapabil
         SveLength::Half => sve::longest().filter(|_| host.sve).map(sve::half),
         SveLength::Bits(bits) => Some(bits),
     };
+    let has_system =
+        attachments.root.is_some() || attachments.image.is_some() || attachments.resources.boots;
     VmConfig {
         boot_source: BootSource {
             kernel_image_path: guest.kernel.clone(),
@@ -122,7 +124,10 @@ pub fn describe(guest: &Guest, plan: &Plan, devices: Devices, host: &HostCapabil
             e2h0: level.el2 == El2::E2h0,
             sve_vl: sve_vl.map(u32::from),
             pointer_auth: host.pointer_auth,
+            // KVM updates it whenever it loads a vCPU, so it is only for a guest that may look.
+            steal_time: Some(plan.guests.is_empty() && has_system),
             stats_uds_path: Some(STATS_SOCKET.into()),
+            ..Default::default()
         },
         ..Default::default()
     }

@@ -22,7 +22,7 @@ pub struct Buffers {
 }
 
 #[derive(Clone, Copy)]
-enum Direction {
+pub enum Direction {
     ToGuest,
     FromGuest,
 }
@@ -144,14 +144,13 @@ impl Buffers {
         self.transfer(Direction::FromGuest, file, at)
     }
 
-    fn transfer(
-        &mut self,
-        direction: Direction,
-        file: &impl AsFd,
-        at: Position,
-    ) -> io::Result<usize> {
+    /// The host's addresses, which are valid for as long as this is.
+    pub fn vectors(&self, direction: Direction) -> io::Result<Vec<libc::iovec>> {
         let vectors = self.pieces.iter().map(|&(address, len)| {
-            let host = self.memory.slice(GuestAddress(address), len);
+            let host = match direction {
+                Direction::ToGuest => self.memory.slice_to_write(GuestAddress(address), len),
+                Direction::FromGuest => self.memory.slice(GuestAddress(address), len),
+            };
             Ok(libc::iovec {
                 iov_base: host
                     .map_err(io::Error::other)?
@@ -161,7 +160,16 @@ impl Buffers {
                 iov_len: len,
             })
         });
-        let vectors = vectors.collect::<io::Result<Vec<_>>>()?;
+        vectors.collect()
+    }
+
+    fn transfer(
+        &mut self,
+        direction: Direction,
+        file: &impl AsFd,
+        at: Position,
+    ) -> io::Result<usize> {
+        let vectors = self.vectors(direction)?;
         let count = i32::try_from(vectors.len()).map_err(io::Error::other)?;
         let fd = file.as_fd().as_raw_fd();
         let call = match direction {

@@ -62,6 +62,23 @@ impl DeviceMemory {
         Ok(self.0.ram.slice(self.translate(address, len)?))
     }
 
+    /// The same for a write, of which a diff snapshot must know.
+    pub fn slice_to_write(&self, address: GuestAddress, len: usize) -> Result<VolatileSlice<'_>> {
+        let place = self.translate(address, len)?;
+        // No snapshot can come between this and the write, since a pause waits for devices.
+        self.0.ram.changes.note_write(place.clone());
+        Ok(self.0.ram.slice(place))
+    }
+
+    pub fn is_tracked(&self) -> bool {
+        self.0.ram.changes.is_tracked()
+    }
+
+    /// See [`Ram::page_len`].
+    pub fn page_len(&self) -> usize {
+        self.0.ram.page_len()
+    }
+
     /// See [`Ram::discard`].
     pub fn discard(&self, address: GuestAddress, len: usize) -> Result<()> {
         self.0.ram.discard(self.translate(address, len)?);
@@ -105,9 +122,12 @@ impl GuestMemory for DeviceMemory {
         &'a self,
         address: GuestAddress,
         len: usize,
-        _: Permissions,
+        access: Permissions,
     ) -> Result<impl GuestMemorySliceIterator<'a, ()>> {
-        Ok(Slices(Some(self.slice(address, len)?)))
+        Ok(Slices(Some(match access.has_write() {
+            true => self.slice_to_write(address, len)?,
+            false => self.slice(address, len)?,
+        })))
     }
 }
 

@@ -95,7 +95,7 @@ impl Registers for MmioDevice {
         }
         let causes = match shared_register(offset) {
             Some(register) => self.virtio.set(register, value),
-            None if offset == VIRTIO_MMIO_QUEUE_NOTIFY => self.virtio.process(),
+            None if offset == VIRTIO_MMIO_QUEUE_NOTIFY => self.virtio.notify(value.into()),
             None => return,
         };
         self.raise(causes);

@@ -23,6 +23,7 @@ pub mod testing;
 mod tests;
 pub mod transport;
 mod vhost;
+mod vhost_log;
 pub mod vsock;
 
 use std::any::Any;
@@ -378,9 +379,20 @@ impl Virtio {
     fn process(&mut self) -> InterruptCauses {
         let features = self.driver.features;
         self.turn(|device, rings| match device.vhost() {
-            Some(vhost) => vhost.run(rings, features),
-            None => device.process(rings),
+            Some(vhost) if !vhost.only_receives() => vhost.run(rings, features),
+            _ => device.process(rings),
         })
+    }
+
+    /// The driver has rung a ring's doorbell, and KVM has not taken that.
+    fn notify(&mut self, ring: u64) -> InterruptCauses {
+        if let Some(vhost) = self.device.vhost()
+            && vhost.only_receives()
+            && ring == 0
+        {
+            vhost.ring_doorbells();
+        }
+        self.process()
     }
 
     fn stop_vhost(&mut self) {

@@ -122,6 +122,7 @@ impl Guest {
         let assembled = assemble(
             inventory,
             backends,
+            Default::default(),
             ram.clone(),
             interrupts.clone(),
             &mut events,

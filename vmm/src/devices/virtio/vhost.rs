@@ -5,6 +5,7 @@
 
 use std::fs::File;
 use std::io;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use vhost::net::VhostNet;
@@ -19,6 +20,7 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use super::malformed::Malformed;
 use super::memory::DeviceMemory;
 use super::ring::Ring;
+use super::vhost_log::WriteLog;
 use crate::events::{EventSet, Watcher, lock};
 
 /// The token of the kernel's interrupts.
@@ -26,6 +28,11 @@ pub const VHOST_INTERRUPT: u32 = u32::MAX;
 
 /// Linux's default for `vhost.max_mem_regions`.
 pub const MAX_EXTENTS: usize = 64;
+
+/// Has the kernel log its writes to buffers.
+const F_LOG_ALL: u64 = 1 << 26;
+/// And those to a ring.
+const RING_F_LOG: u32 = 1;
 
 /// What the `vhost` crate finds the rings in.
 #[derive(Clone, Default)]
@@ -85,9 +92,8 @@ impl Kernel {
     }
 }
 
-/// The kernel has no use for a vsock device's third ring.
 fn served(rings: &[Ring]) -> impl Iterator<Item = usize> {
-    (0..2).filter(|index| rings[*index].queue.ready())
+    (0..rings.len()).filter(|index| rings[*index].queue.ready())
 }
 
 impl Table {
@@ -123,7 +129,11 @@ pub struct Vhost {
     table: Table,
     events: [RingEvents; 2],
     supported_features: u64,
+    /// How many rings it takes, from the first.
+    ring_count: usize,
     is_running: bool,
+    /// Like the next field, this outlives `kernel`.
+    log: Option<WriteLog>,
     /// The kernel uses it until `kernel` has been closed, so this field comes later.
     _memory: DeviceMemory,
 }
@@ -167,48 +177,91 @@ impl Vhost {
             table,
             events,
             supported_features,
+            // The kernel has no use for a vsock device's third ring.
+            ring_count: 2,
             is_running: false,
+            log: None,
             _memory: memory.clone(),
         })
     }
 
     /// `memory` must be another view of the same RAM, and the rings must be stopped.
     pub(super) fn set_memory(&mut self, memory: &DeviceMemory) {
+        if let Some(log) = self.log.take() {
+            // The kernel has not given its rings back, and may still write to it.
+            std::mem::forget(log);
+        }
         // SAFETY: `self._memory` keeps that RAM.
         if let Err(error) = unsafe { self.table.install(memory, &self.kernel) } {
             log::warn!("vhost refuses a guest's memory: {error}");
         }
     }
 
+    /// Leaves a network device's transmit ring to the VMM. The driver must not have started.
+    pub(super) fn only_receive(&mut self) {
+        self.ring_count = 1;
+    }
+
+    pub(super) fn only_receives(&self) -> bool {
+        self.ring_count == 1
+    }
+
     pub fn events(&self) -> &[RingEvents] {
-        &self.events
+        &self.events[..self.ring_count]
     }
 
     /// Hands the rings to the kernel if it lacks them, and has it look at them.
     pub(super) fn run(&mut self, rings: &mut [Ring], features: u64) -> Result<(), Malformed> {
+        match self.is_running {
+            true => self.ring_doorbells(),
+            false => self.keep_running(rings, features)?,
+        }
+        Ok(())
+    }
+
+    /// The same, but does not wake a kernel that has them.
+    pub(super) fn keep_running(
+        &mut self,
+        rings: &mut [Ring],
+        features: u64,
+    ) -> Result<(), Malformed> {
         if !self.is_running {
             self.is_running = true;
-            if let Err(error) = self.start(rings, features) {
+            if let Err(error) = self.start(&rings[..self.ring_count], features) {
                 log::debug!("vhost refuses the rings: {error}");
                 self.stop(rings);
                 return Err(Malformed("the host's kernel refuses the rings"));
             }
             // One that was under way at a pause may have missed the snapshot.
             self.signal(|events| &events.interrupt);
+            self.ring_doorbells();
         }
-        self.signal(|events| &events.doorbell);
         Ok(())
     }
 
+    pub(super) fn ring_doorbells(&self) {
+        self.signal(|events| &events.doorbell);
+    }
+
     fn signal(&self, which: fn(&RingEvents) -> &EventFd) {
-        for events in &self.events {
+        for events in self.events() {
             // This fails only after 2^64 writes.
             let _ = which(events).write(1);
         }
     }
 
-    fn start(&self, rings: &[Ring], features: u64) -> vhost::Result<()> {
-        let kernel = &self.kernel;
+    fn start(&mut self, rings: &[Ring], mut features: u64) -> vhost::Result<()> {
+        let (kernel, memory) = (&self.kernel, &rings[0].memory);
+        let is_logged = memory.is_tracked();
+        if is_logged {
+            self.log = self.log.take().or_else(|| WriteLog::new(memory));
+            let origin = self.log.as_mut().and_then(WriteLog::origin);
+            either!(
+                kernel,
+                set_log_base(origin.ok_or(vhost::Error::LogAddress)?, None)
+            )?;
+            features |= F_LOG_ALL;
+        }
         either!(kernel, set_features(features & self.supported_features))?;
         for index in served(rings) {
             let queue = &rings[index].queue;
@@ -220,7 +273,8 @@ impl Vhost {
                 desc_table_addr: queue.desc_table(),
                 used_ring_addr: queue.used_ring(),
                 avail_ring_addr: queue.avail_ring(),
-                ..Default::default()
+                flags: if is_logged { RING_F_LOG } else { 0 },
+                log_addr: is_logged.then(|| queue.used_ring()),
             };
             either!(kernel, set_vring_addr(index, &addresses))?;
         }
@@ -232,19 +286,22 @@ impl Vhost {
         if !std::mem::take(&mut self.is_running) {
             return;
         }
+        let rings = &mut rings[..self.ring_count];
         let mut take_back = || {
             self.kernel.set_running(rings, false)?;
             for index in Vec::from_iter(served(rings)) {
-                // The kernel reads the used index from the ring, so only this one needs keeping.
                 let next = either!(&self.kernel, get_vring_base(index))?;
-                rings[index]
-                    .queue
-                    .set_next_avail(next.try_into().unwrap_or(0));
+                let Ring { queue, memory, .. } = &mut rings[index];
+                queue.set_next_avail(next.try_into().unwrap_or(0));
+                if let Ok(used) = queue.used_idx(memory, Ordering::Acquire) {
+                    queue.set_next_used(used.0);
+                }
             }
             vhost::Result::Ok(())
         };
-        if let Err(error) = take_back() {
-            log::warn!("vhost does not give a ring back: {error}");
+        match take_back() {
+            Ok(()) => self.log.take().map_or((), WriteLog::harvest),
+            Err(error) => log::warn!("vhost does not give a ring back: {error}"),
         }
     }
 

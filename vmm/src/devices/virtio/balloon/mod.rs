@@ -1,5 +1,6 @@
 //! virtio-balloon: the guest gives up pages, and the host frees them.
 
+mod fragments;
 mod statistics;
 #[cfg(test)]
 mod tests;
@@ -20,10 +21,12 @@ use super::ring::Ring;
 use super::{Counters, Device};
 use crate::config::{self, VmConfig};
 use crate::events::{EventSet, Watcher};
+use fragments::Fragments;
 use statistics::{Report, Statistics};
 
 pub const NAME: &str = "balloon";
 
+const F_MUST_TELL_HOST: u32 = 0;
 const F_STATISTICS: u32 = 1;
 const F_DEFLATE_ON_OOM: u32 = 2;
 const F_FREE_PAGE_REPORTING: u32 = 5;
@@ -67,6 +70,7 @@ impl DeviceConfig for config::Balloon {
 
 pub struct Balloon {
     memory: DeviceMemory,
+    fragments: Fragments,
     features: u64,
     driver_features: u64,
     target_pages: u32,
@@ -86,8 +90,10 @@ impl Balloon {
         let interval_s = config.stats_polling_interval_s;
         let statistics = (interval_s > 0).then(|| Statistics::new(interval_s, watcher));
         Ok(Self {
+            fragments: Fragments::new(memory.page_len()),
             memory,
-            features: u64::from(interval_s > 0) << F_STATISTICS
+            features: 1 << F_MUST_TELL_HOST
+                | u64::from(interval_s > 0) << F_STATISTICS
                 | u64::from(config.deflate_on_oom) << F_DEFLATE_ON_OOM
                 | u64::from(config.free_page_reporting) << F_FREE_PAGE_REPORTING,
             driver_features: 0,
@@ -134,21 +140,54 @@ impl Balloon {
     /// Frees the pages in a list, with one system call for each run of neighbours. Returns how
     /// many runs there were.
     fn inflate(&mut self, mut list: Buffers) -> Result<usize, Malformed> {
-        let mut numbers = [[0; 4]; MAX_PAGES_PER_REQUEST];
-        let numbers = &mut numbers[..MAX_PAGES_PER_REQUEST.min(list.len() / 4)];
-        list.read(numbers.as_flattened_mut())?;
-        let page = |number: &[u8; 4]| u64::from(u32::from_le_bytes(*number));
-        numbers.sort_unstable_by_key(page);
+        let mut pages = next_pages(&mut list)?;
+        pages.sort_unstable();
+        let address = |page: u64| GuestAddress(page * PAGE as u64);
         let mut runs = 0;
-        for run in numbers.chunk_by(|a, b| page(a) + 1 == page(b)) {
-            let address = page(&run[0]) * PAGE as u64;
-            self.memory
-                .discard(GuestAddress(address), run.len() * PAGE)?;
-            runs += 1;
+        if self.collects_fragments() {
+            for page in pages {
+                self.memory.slice(address(page), PAGE)?;
+                if let Some(first) = self.fragments.add(page) {
+                    self.memory
+                        .discard(address(first), self.memory.page_len())?;
+                    runs += 1;
+                }
+            }
+        } else {
+            for run in pages.chunk_by(|a, b| a + 1 == *b) {
+                self.memory.discard(address(run[0]), run.len() * PAGE)?;
+                runs += 1;
+            }
         }
         self.inflations += 1;
         Ok(runs)
     }
+
+    /// The pages come back when the guest touches them.
+    fn deflate(&mut self, mut list: Buffers) -> Result<(), Malformed> {
+        if self.collects_fragments() {
+            let pages = next_pages(&mut list)?.into_iter();
+            pages.for_each(|page| self.fragments.remove(page));
+            if !list.is_empty() {
+                // Any of them may be among the rest.
+                self.fragments.clear();
+            }
+        }
+        self.deflations += 1;
+        Ok(())
+    }
+
+    /// A driver that does not tell may be using a part again when the last one arrives.
+    fn collects_fragments(&self) -> bool {
+        self.fragments.are_needed() && self.driver_features & 1 << F_MUST_TELL_HOST != 0
+    }
+}
+
+fn next_pages(list: &mut Buffers) -> Result<Vec<u64>, Malformed> {
+    let mut numbers = vec![[0; 4]; MAX_PAGES_PER_REQUEST.min(list.len() / 4)];
+    list.read(numbers.as_flattened_mut())?;
+    let page = |number| u64::from(u32::from_le_bytes(number));
+    Ok(numbers.into_iter().map(page).collect())
 }
 
 impl Device for Balloon {
@@ -189,9 +228,8 @@ impl Device for Balloon {
             rings[INFLATE].charge(self.inflate(chain.readable)?);
             rings[INFLATE].complete(chain.head, 0)?;
         }
-        // The pages come back when the guest touches them.
         while let Some(chain) = rings[DEFLATE].pop()? {
-            self.deflations += 1;
+            self.deflate(chain.readable)?;
             rings[DEFLATE].complete(chain.head, 0)?;
         }
 
@@ -216,6 +254,7 @@ impl Device for Balloon {
 
     fn reset(&mut self) {
         self.actual_pages = 0;
+        self.fragments.clear();
         if let Some(statistics) = &mut self.statistics {
             statistics.latest = Report::default();
         }

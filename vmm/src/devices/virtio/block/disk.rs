@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::os::fd::{AsRawFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ use super::losses::Losses;
 use crate::bytes::{copy_from, from_le, halves};
 use crate::config::{CacheType, Drive, ImageType};
 use crate::devices::virtio::backend::OpenOptions;
-use crate::devices::virtio::buffers::{Buffers, Position};
+use crate::devices::virtio::buffers::{Buffers, Direction, Position};
 use crate::devices::virtio::malformed::Malformed;
 use crate::devices::virtio::ring::Chain;
 use crate::disk_file::{DiskFile, Unusable, identity};
@@ -72,6 +73,14 @@ impl Request {
         }
     }
 
+    fn flags(&self) -> i32 {
+        if self.write_through {
+            libc::RWF_DSYNC
+        } else {
+            0
+        }
+    }
+
     fn complete(mut self, status: u32) -> Completion {
         let succeeded = status == VIRTIO_BLK_S_OK;
         let data_written = match self.kind {
@@ -98,6 +107,20 @@ pub struct Completion {
     pub kind: u32,
     pub succeeded: bool,
     pub transfer_len: usize,
+}
+
+/// A request as one call to the host.
+pub struct Operation {
+    pub file: RawFd,
+    pub kind: Kind,
+    pub at: Position,
+    pub vectors: Vec<libc::iovec>,
+}
+
+pub enum Kind {
+    Read,
+    Write,
+    Flush,
 }
 
 pub struct Disk {
@@ -203,12 +226,72 @@ impl Disk {
 
     /// Runs a request, however long it takes. It never completes if a loss is ending the VM.
     pub(super) fn execute(&self, request: Request, losses: &Losses) -> Option<Completion> {
-        let flags = if request.write_through {
-            libc::RWF_DSYNC
-        } else {
-            0
+        let outcome = self.run(&request, request.flags());
+        self.settle(request, outcome, losses)
+    }
+
+    /// `None` for a request that needs no storage, or is refused.
+    pub(super) fn operation(&self, request: &Request) -> Option<Operation> {
+        let (kind, direction) = match request.kind {
+            VIRTIO_BLK_T_IN => (Kind::Read, Direction::ToGuest),
+            _ if self.drive.is_read_only => return None,
+            VIRTIO_BLK_T_OUT => (Kind::Write, Direction::FromGuest),
+            VIRTIO_BLK_T_FLUSH => (Kind::Flush, Direction::FromGuest),
+            _ => return None,
         };
-        let status = self.run(&request, flags).unwrap_or_else(|error| {
+        let (file, offset) = match kind {
+            Kind::Flush => (&self.host.file, 0),
+            _ => (
+                self.uncached.as_ref().unwrap_or(&self.host.file),
+                self.offset_of(request)?,
+            ),
+        };
+        Some(Operation {
+            file: file.as_raw_fd(),
+            kind,
+            at: Position {
+                offset: offset.cast_signed(),
+                flags: request.flags(),
+            },
+            vectors: request.data.vectors(direction).ok()?,
+        })
+    }
+
+    /// Ends a request whose [`Disk::operation`] has run.
+    pub(super) fn conclude(
+        &self,
+        request: Request,
+        moved: io::Result<usize>,
+        losses: &Losses,
+    ) -> Option<Completion> {
+        match moved {
+            Ok(len) if len == request.transfer_len() => {
+                self.settle(request, Ok(VIRTIO_BLK_S_OK), losses)
+            }
+            // An error may be told only once, so a second try could hide a lost write.
+            Err(error) if error.kind() != io::ErrorKind::InvalidInput => {
+                self.settle(request, Err(error), losses)
+            }
+            // It was cut short, or is too little aligned to bypass the cache.
+            _ => self.execute(request, losses),
+        }
+    }
+
+    /// Where a read or a write starts, if it is whole sectors of the disk.
+    fn offset_of(&self, request: &Request) -> Option<u64> {
+        let len = request.data.len();
+        let end = request.sector.saturating_add(len as u64 / SECTOR);
+        ((len as u64).is_multiple_of(SECTOR) && end <= self.sectors && len <= MAX_REQUEST_BYTES)
+            .then(|| request.sector * SECTOR)
+    }
+
+    fn settle(
+        &self,
+        request: Request,
+        outcome: io::Result<u32>,
+        losses: &Losses,
+    ) -> Option<Completion> {
+        let status = outcome.unwrap_or_else(|error| {
             match request.kind {
                 VIRTIO_BLK_T_IN => log::warn!("drive `{}` cannot be read: {error}", self.id()),
                 _ => losses.report(error),
@@ -257,14 +340,15 @@ impl Disk {
             }
             _ => return Ok(VIRTIO_BLK_S_UNSUPP),
         };
-        let len = data.len() as u64;
-        let end = request.sector.saturating_add(len / SECTOR);
-        if !len.is_multiple_of(SECTOR) || end > self.sectors || data.len() > MAX_REQUEST_BYTES {
+        let Some(end) = self
+            .offset_of(request)
+            .map(|start| start + data.len() as u64)
+        else {
             return Ok(VIRTIO_BLK_S_IOERR);
-        }
+        };
         let mut uncached = self.uncached.as_ref();
         while !data.is_empty() {
-            let offset = (end * SECTOR - data.len() as u64).cast_signed();
+            let offset = (end - data.len() as u64).cast_signed();
             let file = uncached.unwrap_or(&self.host.file);
             match transfer(&mut data, file, Position { offset, flags }) {
                 Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),

@@ -4,9 +4,11 @@
 //! thread switch is dear inside a guest hypervisor. The others go to the drive's own thread.
 
 mod disk;
+mod job;
 mod losses;
 #[cfg(test)]
 pub(super) mod tests;
+mod uring;
 mod worker;
 
 use std::io;
@@ -29,7 +31,7 @@ use crate::config::{Drive, RateLimiter, VmConfig};
 use crate::events::Watcher;
 use disk::{Completion, Disk, MAX_REQUEST_BYTES, Request};
 use losses::Losses;
-use worker::{Job, Worker};
+use worker::Worker;
 
 /// A larger request would hold the device's lock for too long, even from memory.
 const MAX_INLINE_BYTES: usize = 4 << 20;
@@ -93,7 +95,7 @@ impl Block {
         let losses = Arc::new(losses);
         Ok(Self {
             limiter: Limiter::new(disk.drive.rate_limiter, &watcher)?,
-            worker: Worker::spawn(watcher, losses.clone(), disk.delay().is_some())?,
+            worker: Worker::spawn(watcher, losses.clone(), &disk)?,
             losses,
             disk: Arc::new(disk),
             in_flight: 0,
@@ -206,7 +208,7 @@ impl Device for Block {
                 Err(request) => {
                     self.in_flight += 1;
                     self.in_flight_bytes += request.transfer_len();
-                    self.worker.submit(Job::new(self.disk(), request));
+                    self.worker.submit(self.disk(), request);
                 }
             }
         }

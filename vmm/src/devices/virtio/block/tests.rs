@@ -5,7 +5,7 @@ use std::{fs, thread};
 use tempfile::NamedTempFile;
 
 use super::Disk;
-use crate::config::{CacheType, Drive, ImageType};
+use crate::config::{CacheType, Drive, ImageType, IoEngine};
 use crate::devices::virtio::backend::{DeviceConfig, OpenOptions};
 use crate::devices::virtio::testing::*;
 use crate::ending::Ending;
@@ -62,6 +62,7 @@ pub fn header(kind: u32, sector: u64) -> Vec<u8> {
 fn wait_for_completion(guest: &mut Guest) -> usize {
     let deadline = Instant::now() + Duration::from_secs(120);
     loop {
+        guest.events.turn(0).unwrap();
         if let Some((_, written)) = guest.take_used(0) {
             return written;
         }
@@ -435,4 +436,49 @@ fn a_direct_drive_with_a_delay_takes_buffers_of_any_alignment() {
     assert_eq!(run(&mut guest, READ, 0, 1024), (OK, 1025));
     assert_eq!(guest.bytes(DATA, 1024), fs::read(&file).unwrap()[..1024]);
     assert_eq!(guest.bytes(DATA + 511, 2), [9, 1]);
+}
+
+#[test]
+fn the_async_engine_serves_refuses_and_pauses_as_the_other_does() {
+    let (mut guest, file) = drive(Transport::Pci, Location::Storage, &[9; 8192], |drive| {
+        (drive.direct, drive.io_engine) = (true, IoEngine::Async);
+        drive.cache_type = CacheType::Writeback;
+    });
+    guest.put(DATA, &[1; 4096]);
+    // The first is aligned for any storage, and the second for none.
+    let [header_part, status] = [(HEADER, 16, 0), (STATUS_BYTE, 1, WRITE)];
+    guest.put(HEADER, &header(WRITE_OUT, 8));
+    guest.offer(0, &[header_part, (DATA, 4096, 0), status]);
+    guest.notify(0);
+    assert_eq!(wait_for_completion(&mut guest), 1);
+    assert_eq!(run(&mut guest, WRITE_OUT, 1, 512), (OK, 1));
+    assert_eq!(run(&mut guest, FLUSH, 0, 0), (OK, 1));
+    assert_eq!(run(&mut guest, READ, 16, 512).0, IO_ERROR);
+    let expected = [&[9; 512][..], &[1; 512], &[9; 3072], &[1; 4096]].concat();
+    assert!(fs::read(&file).unwrap() == expected);
+
+    guest.put(HEADER, &header(READ, 0));
+    for number in 0..50 {
+        guest.offer(
+            0,
+            &[header_part, (DATA + 8192 * number, 8192, WRITE), status],
+        );
+    }
+    guest.notify(0);
+    guest.events.pause();
+    assert_eq!(guest.used_index(0), 54);
+    assert!(guest.bytes(DATA, 50 * 8192) == expected.repeat(50));
+}
+
+#[test]
+fn the_async_engine_reports_a_lost_write() {
+    let (_file, mut config) = image(&[9; 512]);
+    config.io_engine = IoEngine::Async;
+    let mut disk = Disk::open(&config, OpenOptions::default()).unwrap();
+    disk.host.file = fs::File::options().write(true).open("/dev/full").unwrap();
+    (disk.in_memory, disk.exit_on_write_error) = (false, true);
+    let mut guest = Guest::new(Transport::Pci, super::backend(disk));
+    submit(&mut guest, WRITE_OUT, 0, 512);
+    guest.turn_until(|guest| guest.events.has_failed());
+    assert_ends_in_loss(&guest, "No space left");
 }

@@ -1,43 +1,26 @@
 //! The thread that runs a drive's requests when they have to wait for storage.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::num::NonZero;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
-use std::time::Instant;
 use std::{io, mem, thread};
 
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+
 use super::disk::{Completion, Disk, Request};
+use super::job::Job;
 use super::losses::Losses;
-use crate::events::{Watcher, lock};
+use super::uring::Uring;
+use crate::config::IoEngine;
+use crate::events::{EventSet, Watcher, lock};
 use crate::seccomp::{self, Thread};
-
-/// A request, with the disk that the drive had when the guest made it.
-pub struct Job {
-    disk: Arc<Disk>,
-    request: Request,
-    /// It is counted from the request, so that the delays of a batch overlap.
-    due: Option<Instant>,
-}
-
-impl Job {
-    pub fn new(disk: Arc<Disk>, request: Request) -> Self {
-        let due = disk.delay().map(|delay| Instant::now() + delay);
-        Self { disk, request, due }
-    }
-
-    pub fn run(self, losses: &Losses) -> Option<Completion> {
-        if let Some(due) = self.due {
-            thread::sleep(due.saturating_duration_since(Instant::now()));
-        }
-        self.disk.execute(self.request, losses)
-    }
-}
 
 #[derive(Default)]
 struct State {
+    next_number: u64,
     waiting: VecDeque<Job>,
-    busy: bool,
-    finished: u64,
+    /// By number.
+    running: BTreeSet<u64>,
     done: Vec<Completion>,
     closed: bool,
 }
@@ -61,66 +44,130 @@ impl Shared {
         self.changed.notify_all();
     }
 
-    fn next_job(&self) -> Option<Job> {
-        let mut state = self.wait_until(|state| state.closed || !state.waiting.is_empty());
+    fn next_job(&self, may_wait: bool) -> Option<Job> {
+        let mut state =
+            self.wait_until(|state| !may_wait || state.closed || !state.waiting.is_empty());
         let job = state.waiting.pop_front()?;
-        state.busy = true;
+        state.running.insert(job.number);
         Some(job)
+    }
+
+    fn end(&self, number: u64, completion: Option<Completion>) {
+        self.update(|state| {
+            state.done.extend(completion);
+            state.running.remove(&number);
+        });
+    }
+
+    fn run_one_by_one(&self, losses: &Losses, watcher: &Watcher) {
+        while let Some(job) = self.next_job(true) {
+            self.end(job.number, job.run(losses));
+            watcher.call(0);
+        }
+    }
+
+    /// With requests in flight this must not wait for the device, whose lock a pause holds while
+    /// it waits for them.
+    fn run_together(&self, mut uring: Uring, losses: &Losses, announce: &EventFd) {
+        let end = |number, completion| {
+            self.end(number, completion);
+            // This fails only after 2^64 writes.
+            let _ = announce.write(1);
+        };
+        loop {
+            if let Some(job) = self.next_job(uring.is_idle()) {
+                if let Some(job) = uring.start(job) {
+                    end(job.number, job.run(losses));
+                }
+            } else if uring.is_idle() {
+                return;
+            } else {
+                for (number, completion) in uring.wait(losses) {
+                    end(number, completion);
+                }
+            }
+        }
     }
 }
 
-pub struct Worker(Arc<Shared>);
+pub struct Worker {
+    shared: Arc<Shared>,
+    /// For a thread that waits in io_uring.
+    doorbell: Option<EventFd>,
+}
 
 impl Worker {
-    /// After each request the thread runs the device itself, through `watcher`.
-    pub fn spawn(watcher: Watcher, losses: Arc<Losses>, has_delay: bool) -> io::Result<Self> {
-        let worker = Self(Arc::default());
-        let shared = worker.0.clone();
+    /// After each request the device gets a turn, through `watcher`.
+    pub fn spawn(watcher: Watcher, losses: Arc<Losses>, disk: &Disk) -> io::Result<Self> {
+        let engine = (disk.drive.io_engine == IoEngine::Async).then(|| {
+            let uring = Uring::new().map_err(|error| {
+                io::Error::other(format!(
+                    "drive `{}` cannot use io_uring ({error}); allow that, on Linux 5.10 or \
+                     later, or set io_engine to Sync",
+                    disk.id()
+                ))
+            })?;
+            let announce = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?;
+            watcher.add(&announce, 0, EventSet::IN | EventSet::EDGE_TRIGGERED)?;
+            io::Result::Ok((uring, announce))
+        });
+        let engine = engine.transpose()?;
+        let worker = Self {
+            shared: Arc::default(),
+            doorbell: (engine.as_ref().map(|(uring, _)| uring.doorbell())).transpose()?,
+        };
+        let (shared, has_delay) = (worker.shared.clone(), disk.delay().is_some());
         thread::Builder::new().name("disk".into()).spawn(move || {
             if has_delay {
                 // Linux would add up to 50 µs to each sleep. If it insists, the delay is that longer.
                 let _ = rustix::thread::set_current_timer_slack(NonZero::new(1));
             }
             seccomp::confine(Thread::Disk).expect("the kernel has offered filters");
-            while let Some(job) = shared.next_job() {
-                let completion = job.run(&losses);
-                shared.update(|state| {
-                    state.done.extend(completion);
-                    state.busy = false;
-                    state.finished += 1;
-                });
-                watcher.call(0);
+            match engine {
+                Some((uring, announce)) => shared.run_together(uring, &losses, &announce),
+                None => shared.run_one_by_one(&losses, &watcher),
             }
         })?;
         Ok(worker)
     }
 
-    pub fn submit(&self, job: Job) {
-        self.0.update(|state| state.waiting.push_back(job));
+    pub fn submit(&self, disk: Arc<Disk>, request: Request) {
+        self.shared.update(|state| {
+            (state.waiting).push_back(Job::new(state.next_number, disk, request));
+            state.next_number += 1;
+        });
+        if let Some(doorbell) = &self.doorbell {
+            // This fails only after 2^64 writes.
+            let _ = doorbell.write(1);
+        }
     }
 
     /// The result waits until every job that is queued or running now has run.
     pub fn barrier(&self) -> impl FnOnce() + use<> {
-        let (shared, state) = (self.0.clone(), lock(&self.0.state));
-        let goal = state.finished + state.waiting.len() as u64 + u64::from(state.busy);
-        let is_idle = |state: &State| !state.busy && state.waiting.is_empty();
-        move || drop(shared.wait_until(|state| state.finished >= goal || is_idle(state)))
+        let (shared, later) = (self.shared.clone(), lock(&self.shared.state).next_number);
+        let is_past = move |state: &State| {
+            let oldest = state.running.first().copied();
+            let oldest = oldest.or(state.waiting.front().map(|job| job.number));
+            oldest.is_none_or(|oldest| oldest >= later)
+        };
+        move || drop(shared.wait_until(is_past))
     }
 
     pub fn take_completions(&self) -> Vec<Completion> {
-        mem::take(&mut lock(&self.0.state).done)
+        mem::take(&mut lock(&self.shared.state).done)
     }
 
-    /// Waits for the request in progress, and takes back those that have not started.
+    /// Waits for the requests in progress, and takes back those that have not started.
     pub fn recall(&self) -> VecDeque<Job> {
-        let waiting = mem::take(&mut lock(&self.0.state).waiting);
-        drop(self.0.wait_until(|state| !state.busy));
+        let waiting = mem::take(&mut lock(&self.shared.state).waiting);
+        self.shared.changed.notify_all();
+        drop(self.shared.wait_until(|state| state.running.is_empty()));
         waiting
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        self.0.update(|state| state.closed = true);
+        self.shared.update(|state| state.closed = true);
     }
 }

@@ -1,6 +1,5 @@
 //! Limits a ring's bytes and requests per second.
 
-mod bucket;
 #[cfg(test)]
 mod tests;
 
@@ -11,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use vmm_sys_util::timerfd::TimerFd;
 
+use crate::bucket::Bucket;
 use crate::config::RateLimiter;
 use crate::events::{EventSet, Watcher};
-use bucket::Bucket;
 
 /// The token of every limiter's timer. A device need not look at it: the turn that follows is all
 /// that a limiter wants.

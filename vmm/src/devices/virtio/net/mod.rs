@@ -5,6 +5,7 @@
 //! and needs no other thread. Other frames arrive through the event loop.
 
 mod frame;
+mod metadata;
 mod receive;
 mod tap;
 #[cfg(test)]
@@ -12,6 +13,7 @@ mod tests;
 
 use std::fs::File;
 use std::io;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
@@ -32,7 +34,9 @@ use super::vhost::{Service, Vhost};
 use super::{Counters, Device};
 use crate::config::{NetworkInterface, RateLimiter, VmConfig, parse_mac};
 use crate::events::{EventSet, Watcher};
+use crate::mmds::{self, Endpoint};
 use frame::{HEADER_LEN, MAX_FRAME_LEN, Traffic};
+use metadata::Metadata;
 use receive::Receiver;
 
 const RECEIVE: usize = 0;
@@ -91,6 +95,8 @@ pub struct Net {
     transmit_limiter: Limiter,
     transmitted: Traffic,
     vhost: Option<Vhost>,
+    metadata: Option<Metadata>,
+    watcher: Watcher,
 }
 
 impl Net {
@@ -107,12 +113,23 @@ impl Net {
         };
         Ok(Self {
             vhost,
+            metadata: None,
+            watcher: watcher.clone(),
             driver_features: 0,
             receiver: Receiver::new(Limiter::new(interface.config.rx_rate_limiter, watcher)?),
             transmit_limiter: Limiter::new(interface.config.tx_rate_limiter, watcher)?,
             transmitted: Traffic::default(),
             interface,
         })
+    }
+
+    /// The driver must not have started.
+    pub fn serve_metadata(&mut self, service: Arc<mmds::Service>) -> io::Result<()> {
+        let mtu = self.interface.config.mtu;
+        self.metadata = Some(Metadata::new(service, mtu, &self.watcher)?);
+        // The kernel would hand the service's frames to the host, which may route them on.
+        self.vhost.iter_mut().for_each(Vhost::only_receive);
+        Ok(())
     }
 
     pub fn update_limiters(
@@ -135,6 +152,12 @@ impl Net {
         while let Some(mut chain) = ring.pop()? {
             let (frame, tap) = (&mut chain.readable, &self.interface.tap);
             let len = frame.len();
+            if let Some(metadata) = &mut self.metadata
+                && metadata.divert(frame)?
+            {
+                ring.complete(chain.head, 0)?;
+                continue;
+            }
             if !self.transmit_limiter.admit(len.min(MAX_FRAME_LEN)) {
                 ring.put_back();
                 break;
@@ -143,7 +166,7 @@ impl Net {
                 && frame.send_to(tap, Position::STREAM).is_ok()
             {
                 self.transmitted.count(len);
-                self.receiver.tap_may_have_frames = true;
+                self.receiver.tap_may_have_frames = self.vhost.is_none();
             } else {
                 self.transmitted.dropped += 1;
             }
@@ -191,12 +214,29 @@ impl Device for Net {
 
     fn host_event(&mut self, token: u32, _events: EventSet) {
         self.receiver.tap_may_have_frames |= token == TAP;
+        if let Some(metadata) = &mut self.metadata {
+            metadata.host_event(token);
+        }
     }
 
     fn process(&mut self, rings: &mut [Ring]) -> Result<(), Malformed> {
         self.transmit(&mut rings[TRANSMIT])?;
         let (tap, features) = (&self.interface.tap, self.driver_features);
-        self.receiver.run(tap, &mut rings[RECEIVE], features)
+        let Some(metadata) = &mut self.metadata else {
+            return self.receiver.run(tap, None, &mut rings[RECEIVE], features);
+        };
+        metadata.turn(|endpoint: &mut Endpoint| {
+            let Some(vhost) = &mut self.vhost else {
+                return (self.receiver).run(tap, Some(endpoint), &mut rings[RECEIVE], features);
+            };
+            if endpoint.has_frames() {
+                vhost.stop(rings);
+                (self.receiver).run(tap, Some(endpoint), &mut rings[RECEIVE], features)?;
+                // Nothing would say when there is room for it, and TCP will send it again.
+                self.receiver.forget_frame();
+            }
+            vhost.keep_running(rings, features)
+        })
     }
 
     fn vhost(&mut self) -> Option<&mut Vhost> {

@@ -14,6 +14,7 @@ use super::frame::{HEADER_LEN, MAX_FRAME_LEN, Traffic};
 use crate::devices::virtio::limiter::Limiter;
 use crate::devices::virtio::malformed::Malformed;
 use crate::devices::virtio::ring::{Chain, Ring};
+use crate::mmds::Endpoint;
 
 // Offsets in the header.
 const FLAGS: usize = 0;
@@ -62,7 +63,14 @@ impl Receiver {
             }
     }
 
-    fn has_frame(&mut self, mut tap: &File, features: u64) -> bool {
+    fn has_frame(&mut self, mut tap: &File, own: Option<&mut Endpoint>, features: u64) -> bool {
+        if self.waiting == 0
+            && let Some(frame) = own.and_then(Endpoint::take_frame)
+        {
+            self.waiting = HEADER_LEN + frame.len();
+            self.frame[..HEADER_LEN].fill(0);
+            self.frame[HEADER_LEN..self.waiting].copy_from_slice(&frame);
+        }
         while self.waiting == 0 && self.tap_may_have_frames {
             match tap.read(&mut self.frame).map_err(|error| error.kind()) {
                 Ok(HEADER_LEN..) if self.needs_other_features(features) => {
@@ -79,12 +87,18 @@ impl Receiver {
         self.waiting > 0
     }
 
-    /// Delivers frames until the TAP, the ring or the limiter runs out.
-    pub fn run(&mut self, tap: &File, ring: &mut Ring, features: u64) -> Result<(), Malformed> {
+    /// Delivers frames until they, the ring or the limiter run out. The metadata's go first.
+    pub fn run(
+        &mut self,
+        tap: &File,
+        mut metadata: Option<&mut Endpoint>,
+        ring: &mut Ring,
+        features: u64,
+    ) -> Result<(), Malformed> {
         let merges = features & 1 << VIRTIO_NET_F_MRG_RXBUF != 0;
         let max_chains = if merges { ring.queue.size().into() } else { 1 };
         let mut chains = Vec::new();
-        while self.has_frame(tap, features) {
+        while self.has_frame(tap, metadata.as_deref_mut(), features) {
             let mut room = 0;
             while room < self.waiting
                 && chains.len() < max_chains

@@ -257,3 +257,30 @@ fn bad_addresses_and_names_are_refused_before_anything_is_opened() {
         assert!(error.contains("1 to 15 bytes"), "{name}: {error}");
     }
 }
+
+#[test]
+fn frames_for_the_metadata_service_are_answered_and_never_reach_the_host() {
+    use crate::mmds::testing::{GUEST_MAC, arp_request, service};
+    let (mut guest, host) = link(Transport::Pci, |_| {});
+    let service = service(Default::default(), false);
+    guest.devices.serve_metadata(service).unwrap();
+    let mut request = [&[0; HEADER_LEN][..], &arp_request()].concat();
+    for (last_byte, is_claimed) in [(254, true), (1, false)] {
+        *request.last_mut().unwrap() = last_byte;
+        guest.put(SCRATCH + 1000, &request);
+        guest.offer(
+            TX,
+            &[
+                (SCRATCH + 1000, 20, 0),
+                (SCRATCH + 1020, request.len() - 20, 0),
+            ],
+        );
+        guest.notify(TX);
+        assert_eq!(host.recv(&mut [0]).is_err(), is_claimed);
+    }
+    offer_room(&mut guest, 0..2);
+    assert_eq!(guest.take_used(RX), Some((0, request.len())));
+    assert_eq!(guest.bytes(SCRATCH + HEADER_LEN as u64, 6), GUEST_MAC);
+    assert_eq!((guest.used_index(TX), guest.used_index(RX)), (2, 1));
+    assert_eq!(guest.counter("mmds", "rx_accepted"), 1);
+}

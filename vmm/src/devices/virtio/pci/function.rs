@@ -255,7 +255,7 @@ impl PciFunction {
     fn write_virtio(&mut self, offset: usize, data: &[u8]) {
         match u32::try_from(offset).unwrap_or(u32::MAX) {
             bar::NOTIFY => {
-                let causes = self.virtio.process();
+                let causes = self.virtio.notify(from_le(data));
                 self.raise(causes);
             }
             bar::DEVICE.. => {

@@ -1,5 +1,7 @@
 //! Guest RAM.
 
+mod changes;
+
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
@@ -8,10 +10,11 @@ use std::os::fd::AsRawFd;
 use anyhow::{Context, Result};
 use vm_memory::{MmapRegion, VolatileMemory, VolatileSlice};
 
-use crate::config::HugePages;
+use crate::config::{HugePages, VmConfig};
 use crate::ending::WrongMemorySize::TooLarge;
 use crate::layout::{RAM_BASE, Region};
 use crate::logger;
+pub use changes::{Changes, resident_pages};
 
 const HUGE_PAGE: usize = 2 << 20;
 const THP_SWITCH: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
@@ -29,12 +32,27 @@ pub struct Ram {
     /// Where RAM starts in `mapping`.
     padding: usize,
     len: usize,
+    page_len: usize,
     /// Open for the sake of its lock.
     mapped_file: Option<File>,
+    pub changes: Changes,
 }
 
 impl Ram {
+    pub fn for_vm(config: &VmConfig) -> Result<Self> {
+        let machine = &config.machine_config;
+        // Reserved huge pages that a balloon frees would stay reserved, and serve nobody else.
+        let reserve = config.balloon.is_none();
+        let mut ram = Self::map(machine.mem_size_mib, machine.huge_pages, reserve)?;
+        ram.changes = Changes::new(ram.len, host_page(), machine.track_dirty_pages);
+        Ok(ram)
+    }
+
     pub fn allocate(mib: u64, pages: HugePages) -> Result<Self> {
+        Self::map(mib, pages, true)
+    }
+
+    fn map(mib: u64, pages: HugePages, reserve: bool) -> Result<Self> {
         let len = usize::try_from(mib)
             .ok()
             .and_then(|mib| mib.checked_mul(1 << 20))
@@ -50,14 +68,18 @@ impl Ram {
         let mapping = if pages == HugePages::Hugetlb2M {
             // Reserving the pages now turns a later SIGBUS into this error.
             let flags = flags | libc::MAP_HUGETLB | libc::MAP_HUGE_2MB;
-            MmapRegion::build(None, len, protection, flags).with_context(|| {
+            let reserved = MmapRegion::build(None, len, protection, flags).with_context(|| {
                 format!(
                     "cannot get {} huge pages of 2 MiB; add them to \
                      /sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages, or set huge_pages \
                      to Transparent",
                     len / HUGE_PAGE
                 )
-            })?
+            })?;
+            match reserve {
+                true => reserved,
+                false => MmapRegion::build(None, len, protection, flags | libc::MAP_NORESERVE)?,
+            }
         } else {
             let flags = flags | libc::MAP_NORESERVE;
             MmapRegion::build(None, len + alignment, protection, flags)
@@ -68,7 +90,12 @@ impl Ram {
             padding: mapping.as_ptr().align_offset(alignment),
             mapping,
             len,
+            page_len: match pages {
+                HugePages::Hugetlb2M => HUGE_PAGE,
+                _ => host_page(),
+            },
             mapped_file: None,
+            changes: Changes::new(len, host_page(), false),
         };
         if pages == HugePages::Transparent {
             ram.request_transparent_huge_pages()?;
@@ -93,20 +120,48 @@ impl Ram {
         Ok(())
     }
 
+    /// The least that the host can free, or fill, at a time.
+    pub fn page_len(&self) -> usize {
+        self.page_len
+    }
+
+    /// The snapshot's memory file from which the VM is running, if any.
+    pub fn mapped_file(&self) -> Option<&File> {
+        self.mapped_file.as_ref()
+    }
+
+    /// A bit for each of the host's small pages that may have been written.
+    pub fn touched_pages(&self) -> Result<Vec<u64>> {
+        let (start, page) = (self.host_address().addr(), host_page());
+        let mut resident = resident_pages(start..start + self.len, page)?;
+        let host = rustix::system::sysinfo();
+        // A page that is not resident may then be in swap.
+        if host.freeswap < host.totalswap && self.page_len != HUGE_PAGE {
+            log::warn!("the host is swapping, so a diff holds all of RAM; set track_dirty_pages");
+            resident.fill(u64::MAX);
+        }
+        Ok(resident)
+    }
+
     /// Frees the host pages that lie wholly within a range. What they then hold is unspecified.
     pub fn discard(&self, range: Range<usize>) {
-        let (start, len) = (
-            self.slice(range.clone()).ptr_guard_mut().as_ptr(),
-            range.len(),
-        );
-        let page = host_page();
-        let skipped = start.align_offset(page);
-        let (start, len) = (start.wrapping_add(skipped), len.saturating_sub(skipped));
-        if len >= page {
+        let page = self.page_len;
+        let whole = range.start.next_multiple_of(page)..range.end - range.end % page;
+        if !whole.is_empty() {
+            let start = self.slice(whole.clone()).ptr_guard_mut().as_ptr();
             // SAFETY: the range is guest RAM, to which no Rust reference exists. If the call fails
             // the pages merely stay.
-            unsafe { libc::madvise(start.cast(), len - len % page, libc::MADV_DONTNEED) };
+            unsafe { libc::madvise(start.cast(), whole.len(), libc::MADV_DONTNEED) };
+            self.changes.note(whole);
         }
+    }
+
+    /// Writes at a guest physical address, as the VMM's own change to RAM.
+    pub fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        let place = (self.offsets(address, bytes.len())).context("it lies outside RAM")?;
+        self.slice(place.clone()).copy_from(bytes);
+        self.changes.note_write(place);
+        Ok(())
     }
 
     /// Part of RAM, by offsets that must lie within it. Others may use it at the same time.

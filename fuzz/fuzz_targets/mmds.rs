@@ -1,0 +1,4 @@
+//! See the harness of this name.
+#![cfg_attr(fuzzing, no_main)]
+
+nestvm_fuzz::target!(mmds);

@@ -1,0 +1,122 @@
+//! The two files of a snapshot that is being taken.
+
+use std::fs::File;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::replacement::{self, Replacement};
+use super::state::{Contents, MachineState, Witness};
+use super::{about_memory, about_state, memory_file, state_file};
+use crate::config::VmConfig;
+use crate::disk_file::identity;
+use crate::machine::Transport;
+
+/// What `PUT /snapshot/create` asks for.
+pub struct Order {
+    pub state: PathBuf,
+    pub memory: PathBuf,
+    pub is_diff: bool,
+}
+
+/// What a diff holds, and what is known of the snapshots before it.
+pub struct Diff<'a> {
+    pub changes: &'a [Range<usize>],
+    pub earlier: &'a [Witness],
+}
+
+fn is_same_file(a: &Path, b: &Path) -> bool {
+    let identities = [a, b].map(|path| path.metadata().map(identity));
+    a == b || matches!(identities, [Ok(a), Ok(b)] if a == b)
+}
+
+/// The VM's own lock on the file that it runs from, given up for as long as this lasts.
+struct Unlocked<'a>(&'a File);
+
+impl Drop for Unlocked<'_> {
+    fn drop(&mut self) {
+        // As at the load, a file system without locks is no reason to fail.
+        let _ = self.0.try_lock_shared();
+    }
+}
+
+/// A VM that was restored from the old memory file keeps it, unless a diff is merged into that.
+pub struct Destination<'a> {
+    state: Replacement,
+    memory: Replacement,
+    /// After `memory`, whose lock must go first.
+    _own_lock: Option<Unlocked<'a>>,
+}
+
+impl<'a> Destination<'a> {
+    /// `mapped` is the memory file from which the VM is running.
+    pub fn create(config: &VmConfig, order: &Order, mapped: Option<&'a File>) -> Result<Self> {
+        let (state, memory) = (&order.state, &order.memory);
+        let state = replacement::resolve(state).with_context(|| about_state(state))?;
+        let memory = replacement::resolve(memory).with_context(|| about_memory(memory))?;
+        ensure!(
+            !is_same_file(&state, &memory),
+            "snapshot_path and mem_file_path are the same file; give each its own"
+        );
+        for drive in &config.drives {
+            let disk = &drive.path_on_host;
+            ensure!(
+                !is_same_file(disk, &state) && !is_same_file(disk, &memory),
+                "the snapshot would replace drive `{}`; choose another path",
+                drive.drive_id
+            );
+        }
+        let ram_len = config.machine_config.mem_size_mib << 20;
+        let base = (memory.metadata().ok())
+            .filter(|found| order.is_diff && memory_file::has_size_of(found.len(), ram_len))
+            .map(identity);
+        let own_lock = mapped
+            .filter(|file| base.is_some() && file.metadata().map(identity).ok() == base)
+            .filter(|file| file.unlock().is_ok())
+            .map(Unlocked);
+        let overwrite = base.is_some() || replacement::can_overwrite_together([&state, &memory]);
+        let memory = match base {
+            Some(_) => Replacement::merging(&memory),
+            None => Replacement::create(&memory, overwrite),
+        }
+        .with_context(|| about_memory(&memory))?;
+        Ok(Self {
+            state: Replacement::create(&state, overwrite).with_context(|| about_state(&state))?,
+            memory,
+            _own_lock: own_lock,
+        })
+    }
+
+    /// Returns what the next diff needs to know.
+    pub fn write(
+        mut self,
+        config: &VmConfig,
+        transport: Transport,
+        machine: MachineState,
+        ram: &[u8],
+        diff: Option<Diff>,
+    ) -> Result<Vec<Witness>> {
+        let fingerprint = self.memory.fill(|file| match diff {
+            Some(Diff { changes, earlier }) => {
+                memory_file::write_changes(file, ram, changes, earlier)
+            }
+            None => memory_file::write(file, ram),
+        });
+        let contents = Contents {
+            config: VmConfig {
+                logger: None,
+                metrics: None,
+                ..config.clone()
+            },
+            transport,
+            memory: fingerprint.with_context(|| about_memory(self.memory.target()))?,
+            machine,
+        };
+        self.state
+            .fill(|file| state_file::write(file, &contents))
+            .with_context(|| about_state(self.state.target()))?;
+        replacement::commit([self.memory, self.state])?;
+        Ok(contents.memory.witnesses)
+    }
+}

@@ -1,0 +1,44 @@
+//! A few pages of each layer of a snapshot, which show at little cost that all are merged.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Result, ensure};
+
+use super::state::Witness;
+
+const PAGE: usize = 4096;
+const PER_LAYER: usize = 16;
+const MOST: usize = 256;
+
+/// Those of `earlier` that the `written` ranges, which are in order, have spared, and some of theirs.
+pub fn after_layer(earlier: &[Witness], written: &[Range<usize>], ram: &[u8]) -> Vec<Witness> {
+    let is_spared = |Witness(offset, _): &Witness| {
+        let next = written.get(written.partition_point(|range| range.end <= *offset));
+        next.is_none_or(|range| !range.contains(offset))
+    };
+    let mut witnesses = Vec::from_iter(earlier.iter().copied().filter(is_spared));
+    if witnesses.len() > MOST - PER_LAYER {
+        witnesses = witnesses.into_iter().step_by(2).collect();
+    }
+    let page_count = written.iter().map(Range::len).sum::<usize>() / PAGE;
+    let pages = written.iter().flat_map(|range| range.clone().step_by(PAGE));
+    let chosen = pages.step_by(page_count.div_ceil(PER_LAYER).max(1));
+    witnesses.extend(chosen.map(|at| Witness(at, crc32fast::hash(&ram[at..at + PAGE]))));
+    witnesses
+}
+
+pub fn check(witnesses: &[Witness], file: &File) -> Result<()> {
+    ensure!(witnesses.len() <= MOST, "its state file is damaged");
+    let mut page = [0; PAGE];
+    for Witness(offset, checksum) in witnesses {
+        file.read_exact_at(&mut page, *offset as u64)?;
+        ensure!(
+            crc32fast::hash(&page) == *checksum,
+            "its page at {offset:#x} is not the snapshot's; use the file that was written with \
+             the state file, and if that is a diff, merge the base and every diff up to it, in order"
+        );
+    }
+    Ok(())
+}
