@@ -70,7 +70,7 @@ impl Meter {
             times.push(window.ns_per_op);
             mean.average_in(&window, earlier);
         }
-        if case.workload == Workload::Boot {
+        if case.workload.is_the_vmms() {
             mean.latency_ns = Latency::of(times);
         }
         Ok(mean)

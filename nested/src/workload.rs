@@ -26,6 +26,7 @@ pub fn default_ops(workload: Workload, host: Host, depth: usize) -> u64 {
         Ctxsw | Messaging => (30_000, 1, 10),
         Pagefault => (32_768, 1, 2),
         Boot => (4, 2, 1),
+        Restore | RestoreUffd | SnapshotDiff => (8, 2, 4),
         Command => (1, 1, 1),
         Mixed => (2_000, 2, 20),
     };
@@ -33,14 +34,15 @@ pub fn default_ops(workload: Workload, host: Host, depth: usize) -> u64 {
         Host::Emulator => at_depth_1,
         Host::Kvm => at_depth_1 * on_hardware,
     };
-    let fewest = at_depth_1.min(if workload == Boot { 1 } else { 5 });
+    let fewest = at_depth_1.min(if workload.is_the_vmms() { 1 } else { 5 });
     (1..depth).fold(ops, |ops, _| ops / divisor).max(fewest)
 }
 
 pub fn warm_up_ops(workload: Workload, ops: u64) -> u64 {
     match workload {
         // A stack's first boot is the warm-up, and a command may not be repeatable.
-        Workload::Boot | Workload::Command | Workload::Mixed => 0,
+        Workload::Command | Workload::Mixed => 0,
+        _ if workload.is_the_vmms() => 0,
         // One pass over its packages.
         Workload::Install => 5,
         _ => (ops / 10).clamp(10, 1000),
@@ -151,7 +153,9 @@ impl WorkloadRequirements {
             Vsock | VsockStream => self.vsock_server = true,
             // The blank disk is known as the second.
             Install | Command => (self.scratch_disk, self.blank_disk) = (true, true),
-            Boot => (self.scratch_disk, self.boots) = (true, true),
+            Boot | Restore | RestoreUffd | SnapshotDiff => {
+                (self.scratch_disk, self.boots) = (true, true)
+            }
             Mixed => {
                 self = self.with(Install).with(NetStream).with(VsockStream);
                 self.watch_memory = true;

@@ -122,6 +122,18 @@ fn packages_are_installed_and_a_guest_is_booted() {
 }
 
 #[test]
+fn a_guest_is_restored_and_saved_as_a_diff() {
+    let runs = by_workload("--depth 1 --workload restore,restore-uffd,snapshot-diff --ops 2");
+    for restored in [&runs["restore"], &runs["restore-uffd"]] {
+        // It finds its code again, page by page.
+        assert!(rate(restored, 0, "/by_class/IABT_LOW") > 20.0, "{restored}");
+    }
+    assert_eq!(rate(&runs["snapshot-diff"], 0, "/traps_per_op"), 0.0);
+    let refusal = emulated("measure --workload restore --vmm qemu").error(125);
+    assert_mentions(&refusal, &["Firecracker's API"]);
+}
+
+#[test]
 fn qemu_is_counted_as_fully_as_our_own_vmm() {
     let runs = by_workload(
         "--depth 2 --vmm qemu --ops 50 --repeat 1 --workload mmio,blk-read,net-rr,vsock",

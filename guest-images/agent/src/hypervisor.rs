@@ -9,12 +9,12 @@ use nestvm_protocol::{
     WorkloadResources, flush_disks,
 };
 
-use crate::boot;
 use crate::profile::{self, TrapLog};
 use crate::steward::Steward;
 use crate::switches::Switchboard;
 use crate::uplink::Uplink;
 use crate::vm::{Machine, Vm};
+use crate::vmm_work;
 use crate::workload::socket;
 
 /// Returns once the guest has stopped, having reported why.
@@ -41,7 +41,7 @@ pub fn serve(guest: &Guest, guest_plan: &Plan, uplink: Uplink, directory: &Path)
                 relay_symbols(&mut up, &events)?;
                 profile::send_symbols(level, &events)?;
             }
-            return boot::serve(&vm.end()?, level, &defaults, Uplink { requests, events });
+            return vmm_work::serve(&vm.end()?, level, &defaults, Uplink { requests, events });
         }
         let board = announce(&vm, guest, level, &events)?;
         if let Some(network) = network.filter(|_| !vm.has_loan()) {

@@ -25,12 +25,14 @@ mod program;
 mod session;
 mod shares;
 mod shutdown;
+mod snapshots;
 mod steward;
 mod sve;
 mod sve_fault;
 mod switches;
 mod uplink;
 mod vm;
+mod vmm_work;
 mod workload;
 
 use std::path::{Path, PathBuf};
@@ -49,11 +51,15 @@ fn main() -> ExitCode {
     }
     let outcome = match args.as_slice() {
         [.., role] if role == boot::PROBE_ROLE => boot::probe(),
+        [.., role] if role == snapshots::probe::ROLE => snapshots::probe::main(),
         _ if std::process::id() == 1 => init::run(&args),
         [role] if role == "checker" => check::checker::main(),
         [role, level] if role == "check-alone" => check::alone::main(&level.to_string_lossy()),
         [role, fp] if role == workload::ping_pong::PARTNER_ROLE => workload::ping_pong::partner(fp),
         [role, folder, access] if role == shares::SERVER_ROLE => shares::serve(folder, access),
+        [role, socket, file] if role == snapshots::pager::ROLE => {
+            snapshots::pager::main(socket.as_ref(), file.as_ref())
+        }
         [role, script, lengths @ ..] if role == "unpack" => layers::unpack(script, lengths),
         [role] if role == "probe" => print_capabilities(),
         [role] if role == "guest" => serve(Uplink::vsock, &std::env::temp_dir()),

@@ -32,11 +32,11 @@ pub struct Job {
 }
 
 impl Job {
-    /// How many `Measurement`s answer it. Boots are measured one by one, to leave out their ends.
+    /// How many `Measurement`s answer it. A VMM's operations are measured one by one, to leave out their ends.
     pub fn windows(&self) -> u64 {
-        match self.workload {
-            Workload::Boot => self.ops,
-            _ => 1,
+        match self.workload.is_the_vmms() {
+            true => self.ops,
+            false => 1,
         }
     }
 }
@@ -83,6 +83,12 @@ pub enum Workload {
     Pagefault,
     /// From the VMM's start to the guest's init
     Boot,
+    /// From the VMM's start to the first answer of a guest that is restored from a file
+    Restore,
+    /// From the VMM's start to the first answer of a guest that is restored through userfaultfd
+    RestoreUffd,
+    /// One diff snapshot of a guest that has written 10 MiB
+    SnapshotDiff,
     /// One random 4 KiB O_DIRECT read from a shared folder
     FsRead,
     /// One uncached stat of a file in a shared folder
@@ -91,6 +97,17 @@ pub enum Workload {
     Command,
     /// Several I/O workloads at once, for `check soak`
     Mixed,
+}
+
+impl Workload {
+    pub fn uses_snapshots(self) -> bool {
+        matches!(self, Self::Restore | Self::RestoreUffd | Self::SnapshotDiff)
+    }
+
+    /// Whether the last hypervisor does the work, with guests that it starts for the purpose.
+    pub fn is_the_vmms(self) -> bool {
+        self == Self::Boot || self.uses_snapshots()
+    }
 }
 
 /// What workloads need from a hypervisor.
@@ -110,7 +127,7 @@ pub struct WorkloadResources {
     pub network: Option<Network>,
     pub vsock_server: bool,
     pub installer: Option<Installer>,
-    /// The last hypervisor does the work, which is to boot its guest.
+    /// The last hypervisor does the work, which is to boot, save or restore its guest.
     pub boots: bool,
     /// Every hypervisor reports the size of its VMM.
     pub watch_memory: bool,

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use nestvm_protocol::{El2, Workload};
+use nestvm_protocol::El2;
 
 use super::work::{self, assign, cells, io_ends};
 use crate::copies::Copies;
@@ -108,8 +108,8 @@ fn plan(args: &mut Args) -> Result<(Launcher, Reach, Vec<Cell>)> {
         "L0 cannot tell deeper levels apart; stop at --depth {MAX_DEPTH}, or one less with --el2"
     );
     ensure!(
-        workloads != [Workload::Boot] || depth > 1,
-        "L0 cannot log a VM's traps from its first instruction; profile `boot` from --depth 2"
+        !workloads[0].is_the_vmms() || depth > 1,
+        "L0 cannot log a VM's traps from its first instruction; profile this workload from --depth 2"
     );
     let doublings = [!args.work.patch.is_empty(), args.baseline_kernel.is_some()];
     let sides =
@@ -131,7 +131,7 @@ fn plan(args: &mut Args) -> Result<(Launcher, Reach, Vec<Cell>)> {
         let baseline = Launcher::new(&args.work.stack, &[USUAL_DEPTH])?;
         cells.splice(..0, cells::all(&args.work, &baseline, &host)?);
     }
-    if workloads == [Workload::Boot] {
+    if workloads[0].is_the_vmms() {
         // Only the first of its guests lives to tell where its kernel is.
         for cell in &mut cells {
             cell.levels[depth].config.boot_args.push_str(" nokaslr");

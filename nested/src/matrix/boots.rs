@@ -95,7 +95,7 @@ enum Sharing {
 fn sharing(cell: &Cell) -> Sharing {
     match cell.case.workload {
         // Its stack has no deepest level for other workloads to run in.
-        Workload::Boot => Sharing::Among("boot"),
+        workload if workload.is_the_vmms() => Sharing::Among("boot"),
         // On a real host these need root, and the others should not fail for the lack of it.
         Workload::NetRr | Workload::NetStream
             if cell.key.depth == 1 || is_on_real_hosts_network(cell) =>

@@ -56,7 +56,7 @@ impl Recorder {
             depth,
             hypervisors: depth - usize::from(levels[depth].config.el2 == El2::Off),
             last_own_vmm: (depth - 1).saturating_sub((levels[depth].vmm != Vmm::Nestvm).into()),
-            timer: depth - usize::from(workload == Workload::Boot),
+            timer: depth - usize::from(workload.is_the_vmms()),
         })
     }
 

@@ -160,6 +160,10 @@ pub fn end_of_io(group: &Group, environment: &Environment) -> Option<&'static st
         FsRead | FsStat => {
             Some("The folder is served by the last hypervisor: no request goes further up.")
         }
+        Restore | RestoreUffd | SnapshotDiff => Some(match may_be_stored {
+            false => "The snapshot is in the last hypervisor's memory.",
+            true => "At depth 1 the snapshot is in the host's temporary directory, and cached.",
+        }),
         Vsock | VsockStream => {
             Some("vsock crosses one level: the peer runs in the last hypervisor.")
         }

@@ -20,6 +20,7 @@ use crate::shares::Offer;
 use crate::uplink::{DEFAULT_VSOCK_PORT, VSOCK_PORT_VARIABLE};
 use crate::{own_disks, program};
 
+pub const API_SOCKET: &str = "api";
 const CONFIG: &str = "config.json";
 const END_REPORT: &str = "end";
 const VMM_ERRORS: &str = "errors";
@@ -30,6 +31,21 @@ pub struct Machine {
     directory: PathBuf,
     listener: Listener,
     shares: Offer,
+}
+
+/// How a VMM starts. The guest's agent takes `role`.
+#[derive(Clone, Copy)]
+pub enum Start<'a> {
+    Boot {
+        role: &'a str,
+    },
+    /// Only VMMs with Firecracker's API have this one and the next.
+    WithApi {
+        role: &'a str,
+        is_tracked: bool,
+    },
+    /// Ready to load a snapshot.
+    Empty,
 }
 
 /// A VMM's arguments, and the configuration file that they name, if any.
@@ -104,7 +120,16 @@ impl Machine {
 
     /// The VMM, with the console on its standard output. The guest's agent takes `role`.
     pub fn command(&self, role: &str) -> Result<Command> {
-        let (arguments, file) = self.invocation(role)?;
+        self.command_for(Start::Boot { role })
+    }
+
+    /// A file in the directory where the VMM runs.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.directory.join(name)
+    }
+
+    pub fn command_for(&self, start: Start) -> Result<Command> {
+        let (arguments, file) = self.invocation(start)?;
         if let Some(file) = file {
             fs::write(self.directory.join(CONFIG), file)?;
         }
@@ -130,13 +155,24 @@ impl Machine {
         })
     }
 
-    fn invocation(&self, role: &str) -> Result<Invocation> {
+    fn invocation(&self, start: Start) -> Result<Invocation> {
         let guest = &self.guest;
         let mut config = self.config.clone();
+        let (role, api): (_, &[_]) = match start {
+            Start::Boot { role } => (role, &["--no-api"]),
+            Start::WithApi { role, is_tracked } => {
+                config.machine_config.track_dirty_pages = is_tracked;
+                (role, &["--api-sock", API_SOCKET])
+            }
+            Start::Empty => return Ok((vec!["--api-sock".into(), API_SOCKET.into()], None)),
+        };
         config.boot_source.boot_args = Some(self.boot_args(role));
         let with_file = |file, more: &[&str]| {
             let pci = (guest.config.transport == Transport::Pci).then_some("--enable-pci");
-            let arguments = ["--no-api", "--config-file", CONFIG].into_iter().chain(pci);
+            let arguments = [api, &["--config-file", CONFIG]]
+                .concat()
+                .into_iter()
+                .chain(pci);
             (
                 arguments
                     .chain(more.iter().copied())
@@ -182,7 +218,7 @@ impl Machine {
             _ => program::output(self.program()?.arg("--version"))
                 .context("cannot ask the VMM for its version")?,
         };
-        let (mut words, file) = self.invocation("guest")?;
+        let (mut words, file) = self.invocation(Start::Boot { role: "guest" })?;
         words.extend(file);
         Ok(VmmRecord {
             version: version.trim().lines().next().unwrap_or_default().into(),
@@ -212,8 +248,8 @@ impl Machine {
     pub fn end(&self, vmm: &mut Child) -> Result<()> {
         vmm.kill()?;
         vmm.wait()?;
-        for socket in [STATS_SOCKET, VSOCK_SOCKET] {
-            // Not every VMM has both.
+        for socket in [API_SOCKET, STATS_SOCKET, VSOCK_SOCKET] {
+            // Not every VMM has each.
             let _ = fs::remove_file(self.directory.join(socket));
         }
         Ok(())

@@ -17,9 +17,10 @@ use anyhow::{Context, Result};
 use nestvm_protocol::{End, Event, Guest, HaltWatch, Io, Plan, Sender, smaps};
 use rustix::process::{Pid, Signal, kill_process};
 
+pub use config::VSOCK_SOCKET;
 pub use counters::Counters;
 use loan::Loan;
-pub use machine::Machine;
+pub use machine::{API_SOCKET, Machine, Start};
 
 pub struct Vm {
     vmm: Child,

@@ -63,6 +63,8 @@ pub fn open(job: &Job, resources: &WorkloadResources) -> Result<Box<dyn Work>> {
             resources: resources.clone(),
             open,
         }),
-        Workload::Boot => bail!("a guest cannot time its own boot"),
+        Workload::Boot | Workload::Restore | Workload::RestoreUffd | Workload::SnapshotDiff => {
+            bail!("a guest cannot time its own VMM")
+        }
     })
 }

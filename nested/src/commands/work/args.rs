@@ -73,7 +73,9 @@ impl Args {
         let chosen = self.workload.iter().flat_map(|selection| match selection {
             Selection::One(workload) => vec![*workload],
             // Those need another kernel, and programs rely on what `all` stands for.
-            Selection::All => built_in().filter(|each| !uses_folder(*each)).collect(),
+            Selection::All => built_in()
+                .filter(|each| !uses_folder(*each) && !each.uses_snapshots())
+                .collect(),
         });
         let command = (!self.command.is_empty()).then_some(Workload::Command);
         chosen.chain(command).collect()
@@ -100,7 +102,8 @@ impl ValueEnum for Selection {
         match self {
             Self::One(workload) => workload.to_possible_value(),
             Self::All => Some(
-                PossibleValue::new("all").help("Each of the above, except fs-read and fs-stat"),
+                PossibleValue::new("all")
+                    .help("Each of the above, except those of folders and snapshots"),
             ),
         }
     }

@@ -4,19 +4,21 @@ use std::path;
 
 use anyhow::{Context, Result, ensure};
 use nestvm_images::{PageSize, ReadyMade};
-use nestvm_protocol::{FpUse, IoReach, SveLength, Vcpus, Workload};
+use nestvm_protocol::{FpUse, Io, IoReach, Memory, SveLength, Vcpus, Workload};
 
 use super::args::Args;
 use super::io_ends;
 use crate::case::Case;
 use crate::host::{Host, Reach};
 use crate::matrix::Cell;
-use crate::stack::values::Kernel;
+use crate::stack::values::{Kernel, Vmm};
 use crate::stack::{Launcher, Level, equip};
 use crate::{progress, workload};
 
 /// What a guest's kernel and its initramfs take of its RAM.
 const GUEST_OVERHEAD_MIB: u64 = 64;
+/// What a level needs to keep a snapshot, beyond the snapshot's RAM.
+const SNAPSHOT_SPARE_MIB: u32 = 128;
 
 /// Refuses what is wrong on any host, before anything is built.
 pub fn check(args: &Args, stacks: &[Vec<Level>]) -> Result<()> {
@@ -26,6 +28,9 @@ pub fn check(args: &Args, stacks: &[Vec<Level>]) -> Result<()> {
             "depth 0 has no VMM for these workloads to use; start at depth 1"
         );
         io_ends::check(args, levels)?;
+        if args.workloads().into_iter().any(Workload::uses_snapshots) {
+            check_snapshots(args, levels)?;
+        }
         ensure!(
             args.fp != FpUse::Sve
                 || levels
@@ -38,6 +43,20 @@ pub fn check(args: &Args, stacks: &[Vec<Level>]) -> Result<()> {
         (args.block_size, args.queue_depth) == (None, None)
             || args.workloads().into_iter().any(workload::is_block),
         "--block-size and --queue-depth are for blk-read, blk-write and blk-seq; add one of those"
+    );
+    Ok(())
+}
+
+fn check_snapshots(args: &Args, levels: &[Level]) -> Result<()> {
+    let deepest = &levels[levels.len() - 1];
+    ensure!(
+        matches!(deepest.vmm, Vmm::Nestvm | Vmm::Firecracker(_)),
+        "the snapshot workloads use Firecracker's API, which {} lacks; use --vmm nestvm or firecracker",
+        deepest.vmm.name()
+    );
+    ensure!(
+        args.reach == IoReach::Above && deepest.io == Io::Relay,
+        "a guest with the host's devices can be saved only there; drop --io direct and --reach host"
     );
     Ok(())
 }
@@ -128,6 +147,20 @@ fn levels_for(args: &Args, workload: Workload, stack: &[Level]) -> Vec<Level> {
     let mut levels = stack.to_vec();
     if args.attach.needs_system() || workload::uses_folder(workload) {
         equip(&mut levels, stack.len() - 1, ReadyMade::System);
+    }
+    if workload.uses_snapshots() {
+        // The guest needs VMGenID, as a clone should, and its hypervisor userfaultfd.
+        let guest = stack.len() - 1;
+        for level in [guest - 1, guest] {
+            equip(&mut levels, level, ReadyMade::System);
+        }
+    }
+    if matches!(workload, Workload::Restore | Workload::RestoreUffd) {
+        // Only half of a level's RAM can be files.
+        let room_mib = stack[stack.len() - 1].config.memory.mib + SNAPSHOT_SPARE_MIB;
+        for level in &mut levels[..stack.len() - 1] {
+            level.config.memory = Memory::at_least(level.config.memory.mib + room_mib);
+        }
     }
     if workload == Workload::Ipi && stack[stack.len() - 1].config.vcpus < Vcpus(2) {
         for level in &mut levels {
