@@ -6,6 +6,7 @@ mod devices;
 mod direct;
 mod failures;
 mod firecracker;
+mod fleet;
 mod hardware_path;
 mod harness;
 mod images;

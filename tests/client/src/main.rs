@@ -1,6 +1,8 @@
 //! The socket clients that tests need inside a stack, and that busybox lacks.
 
 mod churn;
+mod cycles;
+mod diffs;
 mod pairs;
 
 use std::fs::File;
@@ -26,6 +28,9 @@ const USAGE: &str = "usage:
   on-terminal PROGRAM [WORD...]   ... to a new terminal, on which that program runs
   churn DEVICE NAME               rewrite a new disk until it, or the clock, goes wrong
   access-pairs RESOURCE           load and store register pairs on each page of a PCI BAR
+  count-cycles                    print how many cycles the PMU counts for a short loop
+  compare FILE FILE               name the pages that differ, sooner than cmp
+  merge-diff DIFF BASE            copy all but the holes of one file over another
 Whatever connects waits for its listener to appear.";
 
 fn main() -> Result<()> {
@@ -42,6 +47,9 @@ fn main() -> Result<()> {
         ["on-terminal", program, ref words @ ..] => on_terminal(program, words),
         ["churn", device, name] => churn::run(device, name),
         ["access-pairs", resource] => pairs::run(resource),
+        ["count-cycles"] => cycles::run(),
+        ["compare", first, second] => diffs::compare(first, second),
+        ["merge-diff", diff, base] => diffs::merge(diff, base),
         _ => bail!(USAGE),
     }
 }
