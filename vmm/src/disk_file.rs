@@ -156,6 +156,17 @@ fn lock(file: &File, read_only: bool, writes_device: bool) -> bool {
     is_free(file.try_lock_shared()) && take(libc::F_RDLCK, QEMU_FORBIDS_WRITES, 1) && !qemu_writes()
 }
 
+/// A mark that stays on a file even while its `flock` is being changed.
+pub(crate) fn announce_reader(file: &File) {
+    // A file system without locks is no reason to refuse.
+    let _ = lock_range(file, RangeCommand::Take, libc::F_RDLCK, 0, 1);
+}
+
+pub(crate) fn has_other_readers(file: &File) -> bool {
+    lock_range(file, RangeCommand::Test, libc::F_WRLCK, 0, 1)
+        .is_ok_and(|other| libc::c_int::from(other.l_type) != libc::F_UNLCK)
+}
+
 #[derive(Clone, Copy)]
 enum RangeCommand {
     Test = libc::F_OFD_GETLK as isize,

@@ -9,7 +9,7 @@
 //!       0x4000_3000  virtio-mmio devices, 4 KiB each
 //!       0x5000_0000  PCI BARs
 //!       0x7000_0000  PCI configuration space, one bus
-//!       0x8000_0000  RAM: 2 MiB reserved (steal time, generation ID), kernel, ..., initrd, device tree
+//!       0x8000_0000  RAM: 2 MiB reserved (IDs, steal time), kernel, ..., initrd, device tree
 //! ```
 
 /// A range of guest physical addresses.
@@ -47,8 +47,10 @@ pub const PCI_ECAM: Region = Region::new(0x7000_0000, 0x10_0000);
 pub const RAM_BASE: u64 = 0x8000_0000;
 /// The start of RAM that the guest's kernel is not told about.
 pub const RAM_RESERVED: usize = 2 << 20;
-/// Each has a 64 KiB page of the reserved RAM to itself, since the guest maps them differently.
-pub const GENERATION_ID: Region = Region::new(RAM_BASE + 0x2_0000, 16);
+pub const GENERATION_ID: Region = Region::new(RAM_BASE, 16);
+/// Random bytes that change whenever the VM resumes, and so tie its memory to its state.
+pub const RUN_ID: Region = Region::new(GENERATION_ID.end(), 16);
+/// In another 64 KiB page, since the guest maps it with other attributes.
 const STEAL_TIMES: u64 = RAM_BASE + 0x1_0000;
 
 pub const PMU_PPI: u32 = 7;

@@ -26,13 +26,14 @@ use crate::{end_report, logger, socket, terminal};
 const USERFAULTFD_IOC_NEW: libc::c_ulong = 0xaa00;
 
 /// Gives the handler that listens at `path` every fault in `ram`, which must be untouched.
-pub fn hand_over(ram: &Ram, path: &Path) -> Result<()> {
+pub fn hand_over(ram: &mut Ram, path: &Path) -> Result<()> {
     let faults = create().context(
         "cannot create a userfaultfd; use a kernel with CONFIG_USERFAULTFD, and allow access to \
          /dev/userfaultfd or set vm.unprivileged_userfaultfd",
     )?;
     let (start, len) = (ram.host_address().addr(), ram.region().size);
     register(&faults, start as u64, len).context("cannot catch the faults in the guest's RAM")?;
+    ram.has_handler = true;
 
     let connection = socket::dial(path).context("start it before loading the snapshot")?;
     let regions = json!([{

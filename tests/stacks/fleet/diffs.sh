@@ -101,4 +101,9 @@ load third '"resume_vm": true,'
 work 1
 diff_snapshot third
 compare_with_full third/memory
+kill_vmm
+
+start_vmm
+! api PUT /snapshot/load '{"snapshot_path": "second/state", "mem_file_path": "third/memory"}' 2>/dev/null ||
+    fail "an old state has loaded with later memory"
 check_health

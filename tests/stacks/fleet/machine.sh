@@ -54,6 +54,12 @@ check_balloon() {
         sleep 0.1
     done
     [ "$(free_pages)" -ge $((before + 10)) ] || fail "the balloon has freed no huge pages"
+    # A snapshot must not take them back.
+    set_state Paused
+    before=$(free_pages)
+    snapshot saved
+    [ "$1" = lazy ] || [ "$(free_pages)" = "$before" ] || fail "the snapshot has taken huge pages"
+    set_state Resumed
     api PATCH /balloon '{"amount_mib": 0}'
     expect '' 'until [ "$(awk "/MemFree/ { print \$2 }" /proc/meminfo)" -gt 150000 ]; do sleep 0.2; done'
 }
@@ -67,8 +73,8 @@ expect '64K 1 32K 1 1024K 1 32768K 0-1' \
 sum=$(in_guest 'head -c 2097152 /dev/urandom >/data; dd if=/data of=/dev/vda bs=64k conv=fsync 2>/dev/null; md5sum </data')
 [ "$sum" = "$(md5sum <image)" ] || fail "the drive has other data than the guest wrote"
 expect "$sum" 'md5sum </dev/vda'
-check_balloon
 mkdir saved
+check_balloon own
 set_state Paused
 snapshot saved
 kill_vmm
@@ -76,7 +82,7 @@ kill_vmm
 start_vmm
 load_lazily saved/state saved/memory
 check_processors
-check_balloon
+check_balloon lazy
 expect "$sum" 'md5sum </data'
 kill_vmm
 

@@ -12,6 +12,7 @@ use super::registers::{CLOCK_AND_SERIAL, access};
 use super::rings::Driver;
 use crate::config::VmConfig;
 use crate::devices::virtio::testing::TRANSPORTS;
+use crate::memory::Frozen;
 use crate::snapshot::state::{MachineState, VcpuState};
 use crate::snapshot::{MemorySource, Overrides, Snapshot, memory_file, state_file};
 
@@ -22,7 +23,7 @@ pub fn snapshot_files(choices: &mut Choices) -> bool {
     let mut ram = vec![0; 1 << 20];
     ram[choices.below(1 << 20)] = 1;
     let file = fs::File::create(&memory).unwrap();
-    let fingerprint = memory_file::write(&file, &ram).unwrap();
+    let fingerprint = memory_file::write(&file, &Frozen::new(&ram, Vec::new())).unwrap();
     let place = choices.pick(&[0, (1 << 20) - 32]) + choices.below(64) as u64;
     match choices.below(8) {
         0 => file.set_len(place).unwrap(),

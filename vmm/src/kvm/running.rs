@@ -93,17 +93,16 @@ impl BareVm {
             gic: self.gic,
             vm: self.vm,
             inventory: self.inventory,
-            witnesses: Vec::new(),
+            witnesses: None,
             is_new_generation: false,
         })
     }
 }
 
-/// VMGenID: a guest whose ID changes reseeds its random numbers, so that clones differ.
-fn renew_generation_id(ram: &Ram) -> Result<()> {
-    let mut id = [0; 16];
-    crate::random::fill(&mut id).context("cannot get a generation ID for the guest")?;
-    ram.write(layout::GENERATION_ID.base, &id)
+fn randomise(ram: &Ram, place: layout::Region) -> Result<()> {
+    let mut id = vec![0; place.size.try_into()?];
+    crate::random::fill(&mut id).context("cannot get a random ID for the guest")?;
+    ram.write(place.base, &id)
 }
 
 /// A VM whose devices live in the caller's event loop, which must keep turning, paused or not.
@@ -115,8 +114,8 @@ pub struct RunningVm {
     gic: Arc<Gic>,
     vm: Arc<Vm>,
     inventory: Inventory,
-    /// Of the last snapshot, which was taken or loaded.
-    witnesses: Vec<Witness>,
+    /// Of the last snapshot that was taken or loaded, if there is one.
+    witnesses: Option<Vec<Witness>>,
     /// The guest has been restored, and has yet to be told.
     is_new_generation: bool,
 }
@@ -141,7 +140,7 @@ impl RunningVm {
             vcpu.describe_caches(&caches)?;
             vcpu.apply_template(&template)?;
         }
-        renew_generation_id(&bare.vm.ram)?;
+        randomise(&bare.vm.ram, layout::GENERATION_ID)?;
         let mpidrs = bare.vcpus.iter().map(Vcpu::mpidr);
         let platform = Platform {
             ram: &bare.vm.ram,
@@ -182,7 +181,8 @@ impl RunningVm {
         }
         events.add_vm(|events| {
             let mut vm = bare.complete(backends, stats, fittings, events)?;
-            (vm.witnesses, vm.is_new_generation) = (snapshot.witnesses, state.has_generation_id);
+            (vm.witnesses, vm.is_new_generation) =
+                (Some(snapshot.witnesses), state.has_generation_id);
             vm.threads.bus().restore(state.devices)?;
             // Afterwards, to undo any interrupt that a device has repeated.
             vm.gic
@@ -217,7 +217,8 @@ impl RunningVm {
             !config.nested.el2 || self.gic.can_save_el2(),
             "this host's KVM cannot save a guest hypervisor's GIC; that takes Linux 6.17 or later"
         );
-        let destination = Destination::create(config, order, self.vm.ram.mapped_file())?;
+        let (ram, has_base) = (&self.vm.ram, self.witnesses.is_some());
+        let destination = Destination::create(config, order, has_base, ram.mapped_file())?;
         let (mut vcpus, mut mpidrs) = (Vec::new(), Vec::new());
         for vcpu in self.threads.vcpus() {
             let saved = vcpu.save();
@@ -238,15 +239,16 @@ impl RunningVm {
         };
         let diff = order.is_diff.then_some(Diff {
             changes: &changes,
-            earlier: &self.witnesses,
+            earlier: self.witnesses.as_deref().unwrap_or_default(),
         });
         // SAFETY: the VM is paused, and cannot be resumed while `self` is borrowed.
-        let ram = unsafe { self.vm.ram.bytes() };
-        let written = destination.write(config, self.inventory.transport, machine, ram, diff);
-        self.witnesses = written.inspect_err(|_| {
+        let written = unsafe { ram.freeze(!order.is_diff) }.and_then(|frozen| {
+            destination.write(config, self.inventory.transport, machine, &frozen, diff)
+        });
+        self.witnesses = Some(written.inspect_err(|_| {
             // The next attempt must hold them too.
-            (changes.iter().cloned()).for_each(|range| self.vm.ram.changes.note(range));
-        })?;
+            (changes.iter().cloned()).for_each(|range| ram.changes.note(range));
+        })?);
         Ok(())
     }
 
@@ -257,8 +259,12 @@ impl RunningVm {
     }
 
     pub fn resume(&mut self, events: &EventLoop) -> Result<()> {
+        if self.is_paused() {
+            randomise(&self.vm.ram, layout::RUN_ID)?;
+        }
         if self.is_new_generation {
-            renew_generation_id(&self.vm.ram)?;
+            // Upon this the guest reseeds its random numbers, so that clones differ.
+            randomise(&self.vm.ram, layout::GENERATION_ID)?;
             self.gic.pulse(self.inventory.generation_id_spi());
             self.is_new_generation = false;
         }

@@ -1,6 +1,7 @@
 //! Guest RAM.
 
 mod changes;
+mod frozen;
 
 use std::fs::{self, File};
 use std::io;
@@ -15,6 +16,7 @@ use crate::ending::WrongMemorySize::TooLarge;
 use crate::layout::{RAM_BASE, Region};
 use crate::logger;
 pub use changes::{Changes, resident_pages};
+pub use frozen::Frozen;
 
 const HUGE_PAGE: usize = 2 << 20;
 const THP_SWITCH: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
@@ -35,6 +37,8 @@ pub struct Ram {
     page_len: usize,
     /// Open for the sake of its lock.
     mapped_file: Option<File>,
+    /// Another process supplies the pages that are missing.
+    pub has_handler: bool,
     pub changes: Changes,
 }
 
@@ -95,6 +99,7 @@ impl Ram {
                 _ => host_page(),
             },
             mapped_file: None,
+            has_handler: false,
             changes: Changes::new(len, host_page(), false),
         };
         if pages == HugePages::Transparent {
@@ -214,14 +219,27 @@ impl Ram {
         Ok(())
     }
 
-    /// RAM as plain bytes.
+    /// For a snapshot, which `is_full` or a diff.
     ///
     /// # Safety
     ///
     /// No vCPU or device may run while the result is in use.
-    pub unsafe fn bytes(&self) -> &[u8] {
+    pub unsafe fn freeze(&self, is_full: bool) -> Result<Frozen<'_>> {
         // SAFETY: the range is mapped, and the caller promises that nothing writes to it.
-        unsafe { std::slice::from_raw_parts(self.host_address(), self.len) }
+        let bytes = unsafe { std::slice::from_raw_parts(self.host_address(), self.len) };
+        let mut absent = Vec::new();
+        if self.has_handler && is_full {
+            // Before anything is written, since that may be over the handler's own file.
+            for byte in bytes.iter().step_by(self.page_len) {
+                std::hint::black_box(*byte);
+            }
+        } else if !self.has_handler && self.page_len == HUGE_PAGE {
+            let (start, page) = (self.host_address().addr(), host_page());
+            let resident = resident_pages(start..start + self.len, page)?;
+            let firsts = (0..self.len / page).step_by(HUGE_PAGE / page);
+            absent.extend(firsts.map(|first| resident[first / 64] >> (first % 64) & 1 == 0));
+        }
+        Ok(Frozen::new(bytes, absent))
     }
 
     /// RAM as plain bytes, which it is until a guest or a device shares it.

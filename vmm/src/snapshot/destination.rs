@@ -10,8 +10,9 @@ use super::replacement::{self, Replacement};
 use super::state::{Contents, MachineState, Witness};
 use super::{about_memory, about_state, memory_file, state_file};
 use crate::config::VmConfig;
-use crate::disk_file::identity;
+use crate::disk_file::{has_other_readers, identity};
 use crate::machine::Transport;
+use crate::memory::Frozen;
 
 /// What `PUT /snapshot/create` asks for.
 pub struct Order {
@@ -50,8 +51,14 @@ pub struct Destination<'a> {
 }
 
 impl<'a> Destination<'a> {
-    /// `mapped` is the memory file from which the VM is running.
-    pub fn create(config: &VmConfig, order: &Order, mapped: Option<&'a File>) -> Result<Self> {
+    /// Until a VM `has_base`, a file at the path can only be another's. `mapped` is the memory file
+    /// from which it is running.
+    pub fn create(
+        config: &VmConfig,
+        order: &Order,
+        has_base: bool,
+        mapped: Option<&'a File>,
+    ) -> Result<Self> {
         let (state, memory) = (&order.state, &order.memory);
         let state = replacement::resolve(state).with_context(|| about_state(state))?;
         let memory = replacement::resolve(memory).with_context(|| about_memory(memory))?;
@@ -69,11 +76,13 @@ impl<'a> Destination<'a> {
         }
         let ram_len = config.machine_config.mem_size_mib << 20;
         let base = (memory.metadata().ok())
-            .filter(|found| order.is_diff && memory_file::has_size_of(found.len(), ram_len))
+            .filter(|_| order.is_diff && has_base)
+            .filter(|found| memory_file::has_size_of(found.len(), ram_len))
             .map(identity);
         let own_lock = mapped
             .filter(|file| base.is_some() && file.metadata().map(identity).ok() == base)
-            .filter(|file| file.unlock().is_ok())
+            // Two clones that both gave up their locks would each find the file free.
+            .filter(|file| !has_other_readers(file) && file.unlock().is_ok())
             .map(Unlocked);
         let overwrite = base.is_some() || replacement::can_overwrite_together([&state, &memory]);
         let memory = match base {
@@ -94,7 +103,7 @@ impl<'a> Destination<'a> {
         config: &VmConfig,
         transport: Transport,
         machine: MachineState,
-        ram: &[u8],
+        ram: &Frozen,
         diff: Option<Diff>,
     ) -> Result<Vec<Witness>> {
         let fingerprint = self.memory.fill(|file| match diff {

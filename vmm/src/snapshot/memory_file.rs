@@ -12,8 +12,9 @@ use vmm_sys_util::seek_hole::SeekHole;
 
 use super::state::{MemoryFingerprint, Stamp, Witness};
 use super::witnesses;
+use crate::disk_file;
 use crate::input_file::open_sized;
-use crate::memory::{Ram, host_page};
+use crate::memory::{Frozen, Ram, host_page};
 
 /// Format 1 ends with this and an ID.
 const MAGIC: [u8; 16] = *b"nestvm memory 1\n";
@@ -60,15 +61,16 @@ fn extend(ranges: &mut Vec<Range<usize>>, next: Range<usize>, limit: usize) -> b
 }
 
 /// `file` must be empty.
-pub fn write(file: &File, ram: &[u8]) -> Result<MemoryFingerprint> {
+pub fn write(file: &File, ram: &Frozen) -> Result<MemoryFingerprint> {
     let (mut checksum, mut written) = (Checksum::new(), Vec::new());
-    for (offset, chunk) in (0..).step_by(CHUNK_LEN).zip(ram.chunks(CHUNK_LEN)) {
+    for offset in (0..ram.size()).step_by(CHUNK_LEN) {
+        let chunk = ram.piece(offset..offset + CHUNK_LEN);
         if checksum.add(offset as u64, chunk) {
             file.write_all_at(chunk, offset as u64)?;
             extend(&mut written, offset..offset + chunk.len(), usize::MAX);
         }
     }
-    file.set_len(ram.len() as u64)?;
+    file.set_len(ram.size() as u64)?;
     // The kernel's own time is coarse, and a write just after ours could leave it as it is. Only
     // the file's owner can set a finer one.
     let is_stamped = file.set_modified(SystemTime::now()).is_ok();
@@ -83,13 +85,17 @@ pub fn write(file: &File, ram: &[u8]) -> Result<MemoryFingerprint> {
 /// `file` is empty, or holds what the changes are to be merged into.
 pub fn write_changes(
     file: &File,
-    ram: &[u8],
+    ram: &Frozen,
     changes: &[Range<usize>],
     earlier: &[Witness],
 ) -> Result<MemoryFingerprint> {
-    file.set_len(ram.len() as u64)?;
-    for range in changes {
-        file.write_all_at(&ram[range.clone()], range.start as u64)?;
+    file.set_len(ram.size() as u64)?;
+    for mut rest in changes.iter().cloned() {
+        while !rest.is_empty() {
+            let piece = ram.piece(rest.clone());
+            file.write_all_at(piece, rest.start as u64)?;
+            rest.start += piece.len();
+        }
     }
     Ok(MemoryFingerprint {
         witnesses: witnesses::after_layer(earlier, changes, ram),
@@ -127,6 +133,7 @@ impl MemoryFile {
             !matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)),
             "another VM is writing to it"
         );
+        disk_file::announce_reader(&file);
         let ram_len = mib.saturating_mul(1 << 20);
         ensure!(
             has_size_of(size, ram_len),

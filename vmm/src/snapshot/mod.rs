@@ -129,8 +129,8 @@ impl Snapshot {
                     .with_context(|| about_memory(path))?
             }
             MemorySource::Handler(path) => {
-                let ram = Ram::for_vm(&config)?;
-                userfault::hand_over(&ram, path)
+                let mut ram = Ram::for_vm(&config)?;
+                userfault::hand_over(&mut ram, path)
                     .with_context(|| format!("page-fault handler {}", path.display()))?;
                 ram
             }

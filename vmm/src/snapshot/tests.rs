@@ -6,6 +6,7 @@ use tempfile::TempDir;
 use super::state::VcpuState;
 use super::*;
 use crate::config::{Drive, NetworkInterface};
+use crate::memory::Frozen;
 
 const MIB: usize = 1 << 20;
 
@@ -42,7 +43,7 @@ impl Files {
     }
 
     fn create(&self, memory: &Path, is_diff: bool) -> Result<Destination<'static>> {
-        Destination::create(&self.config, &self.order(memory, is_diff), None)
+        Destination::create(&self.config, &self.order(memory, is_diff), true, None)
     }
 
     fn order(&self, memory: &Path, is_diff: bool) -> Order {
@@ -66,7 +67,14 @@ impl Files {
             vcpus: vec![VcpuState::default()],
             ..Default::default()
         };
-        (files.write(&self.config, Transport::Pci, machine, ram, diff)).unwrap()
+        (files.write(
+            &self.config,
+            Transport::Pci,
+            machine,
+            &Frozen::new(ram, Vec::new()),
+            diff,
+        ))
+        .unwrap()
     }
 
     fn open(&self) -> Result<Snapshot> {
@@ -343,7 +351,7 @@ fn a_diff_is_merged_into_a_file_that_no_other_vm_runs_from() {
     own.ram.bytes_mut()[MIB] = 9;
     let ram = own.ram.bytes_mut().to_vec();
     let order = files.order(&files.memory, true);
-    let begin = || Destination::create(&files.config, &order, own.ram.mapped_file());
+    let begin = || Destination::create(&files.config, &order, true, own.ram.mapped_file());
     assert_refused(begin(), "another VM is running from it");
     drop(other);
     let diff = Diff {
@@ -357,4 +365,17 @@ fn a_diff_is_merged_into_a_file_that_no_other_vm_runs_from() {
         "another VM is running from it",
     );
     assert!(files.open().unwrap().ram.bytes_mut() == ram);
+}
+
+#[test]
+fn a_first_diff_keeps_nothing_of_the_file_that_was_at_its_path() {
+    let files = Files::new(|_| {});
+    let order = files.order(&files.memory, true);
+    let destination = Destination::create(&files.config, &order, false, None).unwrap();
+    let diff = Diff {
+        changes: &[],
+        earlier: &[],
+    };
+    files.write(destination, &vec![0; 4 * MIB], Some(diff));
+    assert!(fs::read(&files.memory).unwrap() == vec![0; 4 * MIB]);
 }

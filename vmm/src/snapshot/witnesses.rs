@@ -7,13 +7,15 @@ use std::os::unix::fs::FileExt;
 use anyhow::{Result, ensure};
 
 use super::state::Witness;
+use crate::memory::Frozen;
 
 const PAGE: usize = 4096;
 const PER_LAYER: usize = 16;
 const MOST: usize = 256;
 
-/// Those of `earlier` that the `written` ranges, which are in order, have spared, and some of theirs.
-pub fn after_layer(earlier: &[Witness], written: &[Range<usize>], ram: &[u8]) -> Vec<Witness> {
+/// Those of `earlier` that the `written` ranges, which are in order, have spared, and some of
+/// theirs. The first page written is always among them, for the sake of the run's ID.
+pub fn after_layer(earlier: &[Witness], written: &[Range<usize>], ram: &Frozen) -> Vec<Witness> {
     let is_spared = |Witness(offset, _): &Witness| {
         let next = written.get(written.partition_point(|range| range.end <= *offset));
         next.is_none_or(|range| !range.contains(offset))
@@ -25,7 +27,7 @@ pub fn after_layer(earlier: &[Witness], written: &[Range<usize>], ram: &[u8]) ->
     let page_count = written.iter().map(Range::len).sum::<usize>() / PAGE;
     let pages = written.iter().flat_map(|range| range.clone().step_by(PAGE));
     let chosen = pages.step_by(page_count.div_ceil(PER_LAYER).max(1));
-    witnesses.extend(chosen.map(|at| Witness(at, crc32fast::hash(&ram[at..at + PAGE]))));
+    witnesses.extend(chosen.map(|at| Witness(at, crc32fast::hash(ram.piece(at..at + PAGE)))));
     witnesses
 }
 
@@ -37,7 +39,7 @@ pub fn check(witnesses: &[Witness], file: &File) -> Result<()> {
         ensure!(
             crc32fast::hash(&page) == *checksum,
             "its page at {offset:#x} is not the snapshot's; use the file that was written with \
-             the state file, and if that is a diff, merge the base and every diff up to it, in order"
+             the state file, and if that is a diff, merge the base and every diff up to it, in order, and no later one"
         );
     }
     Ok(())
