@@ -152,3 +152,16 @@ fn the_end_report_tells_the_wrong_size_of_memory_from_other_failures() {
     };
     assert_eq!(message, format!("nestvm-vmm: {cause}\n"));
 }
+
+#[test]
+fn the_variable_for_el2_may_be_empty_but_not_mistyped() {
+    for (value, code) in [("", 0), ("1", 0), ("Off", 0), ("disabled", 153)] {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_nestvm-vmm"));
+        let output = command.arg("--version").env("NESTVM_ENABLE_NV2", value);
+        assert_eq!(
+            output.output().unwrap().status.code(),
+            Some(code),
+            "{value}"
+        );
+    }
+}

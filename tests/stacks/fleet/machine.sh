@@ -36,10 +36,13 @@ END
 check_processors() {
     expect sve "grep -m 1 Features /proc/cpuinfo | tr ' ' '\\n' | grep -x 'sve\\|sha1'"
     [ "$(in_guest 'client count-cycles')" -gt 1000 ] || fail "the PMU counts nothing"
-    # Two busy vCPUs share one processor.
+    # A busy host takes time from a busy vCPU.
     stolen() { in_guest "awk '/^cpu / { print \$9 }' /proc/stat"; }
     before=$(stolen)
-    in_guest 'timeout 1 yes >/dev/null & timeout 1 yes >/dev/null; wait' >/dev/null
+    for mask in 1 2; do
+        taskset $mask timeout 1 yes >/dev/null &
+    done
+    in_guest 'timeout 1 yes >/dev/null' >/dev/null
     [ "$(stolen)" -gt "$before" ] || fail "no time was stolen"
 }
 

@@ -3,11 +3,19 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::builder::BoolishValueParser;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
 
 use crate::config::Logger;
+
+/// An empty variable is off, as in a unit file's `NAME=`.
+fn switch(text: &str) -> Result<bool, &'static str> {
+    match &*text.trim().to_lowercase() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "" | "0" | "false" | "no" | "off" => Ok(false),
+        _ => Err("set NESTVM_ENABLE_NV2 to 1 or 0"),
+    }
+}
 
 /// Runs one arm64 virtual machine, whose guest can be a hypervisor, as Firecracker would.
 #[derive(Debug, Parser)]
@@ -26,7 +34,7 @@ pub struct Arguments {
     #[arg(long)]
     pub enable_pci: bool,
     /// Start the guest at EL2, so that it can be a hypervisor, whatever the configuration says
-    #[arg(long, env = "NESTVM_ENABLE_NV2", value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "NESTVM_ENABLE_NV2", value_parser = switch)]
     pub enable_nv2: bool,
     /// Log the time at which the guest writes 123 to address 0x40000000
     #[arg(long)]

@@ -39,11 +39,17 @@ impl MmdsConfig {
     pub(crate) fn address(&self) -> Ipv4Addr {
         (self.ipv4_address).unwrap_or(Ipv4Addr::new(169, 254, 169, 254))
     }
+
+    /// With the defaults, as `GET /vm/config` shows it.
+    pub(crate) fn spelled_out(mut self) -> Value {
+        self.ipv4_address = Some(self.address());
+        json!(self)
+    }
 }
 
 /// Reads the key as its type, so that a mistake gets its line.
 pub(super) fn checked<'de, D: Deserializer<'de>>(source: D) -> Result<Option<Value>, D::Error> {
-    Ok(Option::<MmdsConfig>::deserialize(source)?.map(|config| json!(config)))
+    Ok(Option::<MmdsConfig>::deserialize(source)?.map(MmdsConfig::spelled_out))
 }
 
 impl VmConfig {

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use smoltcp::wire::TcpControl;
+
 use super::choices::Choices;
 use crate::config::MmdsVersion;
-use crate::mmds::testing::{Client, SECRET, arp_request, service};
+use crate::mmds::testing::{Client, SECRET, arp_request, segment, service};
 
 fn request(choices: &mut Choices) -> Vec<u8> {
     let path = choices.pick(&[
@@ -28,11 +30,36 @@ fn request(choices: &mut Choices) -> Vec<u8> {
     bytes
 }
 
+/// Segments at the edges of the window and of the sequence space, while the guest takes nothing.
+fn send_by_hand(choices: &mut Choices, client: &mut Client) {
+    let first: i32 = choices.any();
+    let ack = client.open_by_hand(first);
+    for _ in 0..choices.pick(&[0, 63, 64]) {
+        client.offer(&arp_request());
+    }
+    let near_an_edge = |choices: &mut Choices, from: i32| {
+        let edge = choices.pick(&[0, 0, 0, 4096, i32::MIN, i32::MIN + 4096]);
+        from.wrapping_add(edge + choices.pick(&[0, 0, 0, 1, 2]))
+    };
+    for _ in 0..choices.below(8) {
+        use TcpControl::{Fin, None, Rst, Syn};
+        let control = choices.pick(&[None, None, None, Fin, Fin, Syn, Rst]);
+        let (number, ack) = (near_an_edge(choices, first), near_an_edge(choices, ack));
+        let mut data = request(choices);
+        data.resize(choices.pick(&[0, 0, 1, data.len(), 4096, 4097]), b'a');
+        let ack = (!choices.one_in(8)).then_some(ack);
+        client.offer(&segment(control, number, ack, &data));
+    }
+}
+
 /// Nothing is read without a token, connections stay few, and the service works afterwards.
 pub fn mmds(choices: &mut Choices) -> bool {
     let version = choices.pick(&[MmdsVersion::V1, MmdsVersion::V2]);
     let service = service(version, choices.any());
     let mut client = Client::new(service.clone());
+    if choices.any() {
+        send_by_hand(choices, &mut client);
+    }
     let (mut handles, mut replies) = (vec![client.connect(80)], String::new());
     client.settle();
     while choices.remain() && handles.len() < 40 {

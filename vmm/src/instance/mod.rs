@@ -108,8 +108,10 @@ impl Instance {
             }
             Action::Configure(setting) => {
                 let (transport, el2) = (self.options.transport, self.options.always_el2);
+                // As in Firecracker, a load ignores a template.
+                let bars_a_load = !matches!(setting, Setting::CpuTemplate(_));
                 setup::configure(setting, &mut self.config, &mut self.files, transport, el2)?;
-                self.is_configured = true;
+                self.is_configured |= bars_a_load;
             }
             Action::Start => self.start(events)?,
             Action::Restore {

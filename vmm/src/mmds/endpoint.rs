@@ -12,7 +12,7 @@ use smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
 use smoltcp::socket::tcp::{Socket, SocketBuffer, State};
 use smoltcp::wire::{
     ArpOperation, ArpPacket, ArpRepr, EthernetAddress, EthernetFrame, EthernetProtocol,
-    EthernetRepr, HardwareAddress, IpCidr, IpProtocol, Ipv4Packet, TcpPacket,
+    EthernetRepr, HardwareAddress, IpCidr, IpProtocol, Ipv4Packet, TcpPacket, TcpSeqNumber,
 };
 
 use super::Service;
@@ -30,12 +30,17 @@ const SEND_BUFFER_LEN: usize = 16 << 10;
 const IDLE_LIMIT: Duration = Duration::from_secs(10);
 /// How soon to look again when the guest has no room for what is waiting.
 const RETRY: Duration = Duration::from_millis(200);
+/// Far more than any window. Half the sequence space away, a number is both before and after the
+/// window, and smoltcp panics.
+const MAX_SEQUENCE_DISTANCE: u32 = 1 << 20;
 
 struct Connection {
     socket: SocketHandle,
     peer: (Ipv4Addr, u16),
     mac: EthernetAddress,
     last_heard: Instant,
+    /// The sequence number of the next byte to read from the socket.
+    position: TcpSeqNumber,
     input: Vec<u8>,
     /// The rest of one response. The next request waits for it.
     output: VecDeque<u8>,
@@ -56,8 +61,9 @@ impl Connection {
             }
             let mut arrived = [0; MAX_REQUEST_LEN];
             let len = socket.recv_slice(&mut arrived[self.input.len()..]);
-            self.input
-                .extend(&arrived[self.input.len()..][..len.unwrap_or(0)]);
+            let len = len.unwrap_or(0);
+            self.position += len;
+            self.input.extend(&arrived[self.input.len()..][..len]);
             match answer(service, &self.input, now) {
                 Some(answer) => {
                     self.input.drain(..answer.request_len);
@@ -157,19 +163,38 @@ impl Endpoint {
         let ip = Ipv4Packet::new_checked(packet).ok()?;
         (ip.next_header() == IpProtocol::Tcp).then_some(())?;
         let tcp = TcpPacket::new_checked(ip.payload()).ok()?;
-        let peer = (ip.src_addr(), tcp.src_port());
-        match self.connections.iter_mut().find(|it| it.peer == peer) {
-            Some(known) => known.last_heard = now,
-            None if tcp.syn() && tcp.dst_port() == PORT => self.listen_for(peer, now),
-            None => {}
+        if tcp.dst_port() == PORT {
+            self.admit(ip.src_addr(), &tcp, now)?;
         }
         self.wire.arriving = Some(packet.into());
         self.poll(now);
         Some(())
     }
 
+    /// Readies the stack for a segment, or returns `None` if the stack must not see it.
+    fn admit(&mut self, source: Ipv4Addr, tcp: &TcpPacket<&[u8]>, now: Instant) -> Option<()> {
+        let (peer, number) = ((source, tcp.src_port()), tcp.seq_number());
+        let is_opening = tcp.syn() && !tcp.ack();
+        if let Some(known) = self.connections.iter_mut().find(|it| it.peer == peer) {
+            let socket = self.sockets.get_mut::<Socket>(known.socket);
+            let is_repeat = socket.state() == State::SynReceived && number + 1 == known.position;
+            if !is_opening || is_repeat {
+                known.last_heard = now;
+                let distance = number.0.wrapping_sub(known.position.0).unsigned_abs();
+                return (distance <= MAX_SEQUENCE_DISTANCE).then_some(());
+            }
+            // The guest has forgotten the old connection, as after a kexec.
+            socket.abort();
+            self.forget_ended();
+        }
+        if is_opening {
+            self.listen_for(peer, number + 1, now);
+        }
+        Some(())
+    }
+
     /// Without a listener, the stack answers with a reset.
-    fn listen_for(&mut self, peer: (Ipv4Addr, u16), now: Instant) {
+    fn listen_for(&mut self, peer: (Ipv4Addr, u16), position: TcpSeqNumber, now: Instant) {
         if self.connections.len() >= MAX_CONNECTIONS {
             let idlest = self.connections.iter().min_by_key(|it| it.last_heard);
             let Some(idlest) = idlest.filter(|it| now - it.last_heard >= IDLE_LIMIT) else {
@@ -190,6 +215,7 @@ impl Endpoint {
             peer,
             mac: self.last_mac,
             last_heard: now,
+            position,
             input: Vec::new(),
             output: VecDeque::new(),
             is_ending: false,
@@ -216,6 +242,10 @@ impl Endpoint {
             let mac = known.map_or(self.last_mac, |it| it.mac);
             self.send(mac, EthernetProtocol::Ipv4, &packet);
         }
+        self.forget_ended();
+    }
+
+    fn forget_ended(&mut self) {
         self.connections.retain(|connection| {
             let state = self.sockets.get::<Socket>(connection.socket).state();
             let is_over = matches!(state, State::Listen | State::Closed | State::TimeWait);

@@ -7,7 +7,10 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 use smoltcp::iface::{Config, Interface, SocketHandle, SocketSet};
 use smoltcp::socket::tcp::{Socket, SocketBuffer};
-use smoltcp::wire::{EthernetFrame, EthernetProtocol, HardwareAddress, IpCidr};
+use smoltcp::wire::{
+    EthernetFrame, EthernetProtocol, HardwareAddress, IpCidr, IpProtocol, Ipv4Packet, Ipv4Repr,
+    TcpControl, TcpPacket, TcpSeqNumber,
+};
 
 use super::wire::Wire;
 use super::{CLAIM_LEN, Endpoint, Service, Store};
@@ -44,6 +47,32 @@ pub fn arp_request() -> Vec<u8> {
         &[169, 254, 169, 254],
     ];
     [&[0xff; 6][..], &GUEST_MAC, &question, &addresses.concat()].concat()
+}
+
+/// A frame from port 1000 that no stack need have made.
+pub fn segment(control: TcpControl, number: i32, ack: Option<i32>, data: &[u8]) -> Vec<u8> {
+    let header = Ipv4Repr {
+        src_addr: GUEST,
+        dst_addr: MmdsConfig::default().address(),
+        next_header: IpProtocol::Tcp,
+        payload_len: 20 + data.len(),
+        hop_limit: 64,
+    };
+    let mut packet = [&[0; 40][..], data].concat();
+    let mut ip = Ipv4Packet::new_unchecked(&mut packet);
+    header.emit(&mut ip, &Default::default());
+    let mut tcp = TcpPacket::new_unchecked(ip.payload_mut());
+    tcp.set_src_port(1000);
+    tcp.set_dst_port(80);
+    tcp.set_header_len(20);
+    tcp.set_window_len(u16::MAX);
+    tcp.set_seq_number(TcpSeqNumber(number));
+    tcp.set_ack_number(TcpSeqNumber(ack.unwrap_or(0)));
+    tcp.set_ack(ack.is_some());
+    tcp.set_syn(control == TcpControl::Syn);
+    tcp.set_fin(control == TcpControl::Fin);
+    tcp.set_rst(control == TcpControl::Rst);
+    [&[6; 6][..], &GUEST_MAC, &[8, 0], &packet].concat()
 }
 
 pub struct Client {
@@ -131,6 +160,18 @@ impl Client {
             self.endpoint.accept(frame, self.now);
         }
         is_claimed
+    }
+
+    /// Opens the connection of [`segment`] so that its data starts at `first`. Returns the number
+    /// to acknowledge.
+    pub fn open_by_hand(&mut self, first: i32) -> i32 {
+        self.offer(&segment(TcpControl::Syn, first.wrapping_sub(1), None, &[]));
+        let reply = self.endpoint.take_frame().unwrap();
+        let reply = TcpPacket::new_checked(&reply[34..]).unwrap();
+        assert!(reply.syn() && reply.ack_number().0 == first);
+        let ack = (reply.seq_number() + 1).0;
+        self.offer(&segment(TcpControl::None, first, Some(ack), &[]));
+        ack
     }
 
     pub fn settle(&mut self) {

@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use serde_json::json;
+use smoltcp::wire::TcpControl;
 
 use super::endpoint::{MAC, MAX_CONNECTIONS};
 use super::testing::*;
@@ -166,6 +167,46 @@ fn connections_are_limited_and_an_idle_one_makes_way() {
         ),
         (31, 2)
     );
+}
+
+#[test]
+fn a_segment_half_the_sequence_space_from_an_overrun_window_is_dropped() {
+    let mut client = Client::new(service(V1, false));
+    let ack = Some(client.open_by_hand(0));
+    // With no room for an acknowledgement, the FIN takes the window's start past its end.
+    for _ in 0..wire::BACKLOG {
+        client.offer(&arp_request());
+    }
+    client.offer(&segment(TcpControl::Fin, 0, ack, &[b'a'; 4096]));
+    client.offer(&segment(TcpControl::None, i32::MIN + 4096, ack, &[]));
+    assert_eq!(ask(&mut client, ID, "").0, 200);
+}
+
+#[test]
+fn a_guest_that_has_forgotten_a_connection_can_use_its_port_again() {
+    let mut client = Client::new(service(V1, false));
+    for first in [7, 7, i32::MAX, -5_000_000] {
+        let ack = Some(client.open_by_hand(first));
+        let request = format!("{ID} HTTP/1.1\r\n\r\n");
+        client.offer(&segment(TcpControl::None, first, ack, request.as_bytes()));
+        assert!(client.endpoint.take_frame().unwrap().ends_with(b"i-1"));
+    }
+}
+
+#[test]
+fn a_connection_carries_more_than_a_segment_may_stray() {
+    let mut client = Client::new(service(V1, false));
+    let handle = client.connect(80);
+    client.settle();
+    let request = format!("{ID} HTTP/1.1\r\nX-Fill: {}\r\n\r\n", "a".repeat(3000));
+    for _ in 0..400 {
+        client
+            .socket(handle)
+            .send_slice(request.as_bytes())
+            .unwrap();
+        client.settle();
+        assert!(client.received(handle).ends_with("i-1"));
+    }
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::Path;
+use std::thread;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use seccompiler::{BpfProgram, sock_filter};
@@ -14,6 +15,7 @@ const MAX_INSTRUCTIONS: usize = 4096;
 const NAMES: [&str; 3] = ["vmm", "api", "vcpu"];
 
 const RETURN_CONSTANT: u16 = 0x06;
+const RETURN_ACCUMULATOR: u16 = 0x16;
 const JUMP_ALWAYS: u16 = 0x05;
 
 /// An empty program filters nothing.
@@ -25,7 +27,34 @@ pub struct CustomFilters {
 
 impl CustomFilters {
     pub fn read(path: &Path) -> Result<Self> {
-        Self::decode(&read_at_most(path, MAX_FILE_LEN)?)
+        let filters = Self::decode(&read_at_most(path, MAX_FILE_LEN)?)?;
+        filters.check_with_kernel()?;
+        Ok(filters)
+    }
+
+    /// So that no thread finds out when it is too late to say so.
+    pub(super) fn check_with_kernel(&self) -> Result<()> {
+        for (name, program) in [
+            ("vmm", &self.vmm),
+            ("api", &self.vmm_or_api),
+            ("vcpu", &self.vcpu),
+        ] {
+            // With its returns made harmless, since the thread has to end.
+            let mut trial = program.clone();
+            for each in trial
+                .iter_mut()
+                .filter(|it| [RETURN_CONSTANT, RETURN_ACCUMULATOR].contains(&it.code))
+            {
+                (each.code, each.k) = (RETURN_CONSTANT, libc::SECCOMP_RET_ALLOW);
+            }
+            let attempt = thread::Builder::new().spawn(move || super::install(&trial))?;
+            (attempt.join().expect("installing does not panic")).with_context(|| {
+                format!(
+                    "Linux refuses the filter for `{name}`; compile it again with seccompiler-bin"
+                )
+            })?;
+        }
+        Ok(())
     }
 
     pub(super) fn decode(bytes: &[u8]) -> Result<Self> {

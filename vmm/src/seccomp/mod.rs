@@ -43,6 +43,10 @@ pub fn confine(thread: Thread) -> Result<()> {
         Some(None) => &built_in(thread)?,
         Some(Some(custom)) => custom.of(thread),
     };
+    install(program)
+}
+
+fn install(program: &BpfProgram) -> Result<()> {
     if !program.is_empty() {
         seccompiler::apply_filter(program).context("cannot install a system call filter")?;
     }
@@ -121,6 +125,19 @@ mod tests {
             let error = CustomFilters::decode(&bytes).err().unwrap().to_string();
             assert!(error.contains(expected), "{error}");
         }
+    }
+
+    #[test]
+    fn a_filter_that_the_kernel_refuses_is_named_at_once() {
+        let (kill, load) = (0x8000_0000_0000_0006_u64, 0x20);
+        let check = |vcpu| {
+            let named = [("vmm", vec![kill]), ("api", vec![]), ("vcpu", vec![vcpu])];
+            let bytes = bitcode::serialize(&std::collections::HashMap::from(named)).unwrap();
+            CustomFilters::decode(&bytes).unwrap().check_with_kernel()
+        };
+        check(kill).unwrap();
+        let error = check(load).unwrap_err().to_string();
+        assert!(error.contains("refuses the filter for `vcpu`"), "{error}");
     }
 
     /// A thread, what it tries, and the call that must be stopped, if any.

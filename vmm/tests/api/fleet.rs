@@ -44,9 +44,10 @@ fn metadata_comes_from_a_file_as_an_editor_saves_it() {
 }
 
 #[test]
-fn metadata_and_the_serial_port_do_not_keep_a_snapshot_from_loading() {
+fn metadata_a_template_and_the_serial_port_do_not_keep_a_snapshot_from_loading() {
     let vmm = Vmm::start("--enable-nv2");
     vmm.accepts("PUT /mmds", "{}");
+    vmm.accepts("PUT /cpu-config", "{}");
     vmm.refuses(
         "PUT /serial",
         r#"{"serial_out_path": "no/such"}"#,

@@ -117,6 +117,12 @@ pub struct Operation {
     pub vectors: Vec<libc::iovec>,
 }
 
+impl Operation {
+    pub fn flushes(&self) -> bool {
+        matches!(self.kind, Kind::Flush) || self.at.flags & libc::RWF_DSYNC != 0
+    }
+}
+
 pub enum Kind {
     Read,
     Write,

@@ -471,6 +471,22 @@ fn the_async_engine_serves_refuses_and_pauses_as_the_other_does() {
 }
 
 #[test]
+fn the_async_engine_ends_flushes_in_their_order() {
+    let (mut guest, _file) = drive(Transport::Pci, Location::Storage, &[9; 512], |drive| {
+        (drive.cache_type, drive.io_engine) = (CacheType::Writeback, IoEngine::Async);
+    });
+    guest.put(HEADER, &header(FLUSH, 0));
+    let flush = [(HEADER, 16, 0), (STATUS_BYTE, 1, WRITE)];
+    let heads = Vec::from_iter((0..50).map(|_| guest.offer(0, &flush)));
+    guest.notify(0);
+    guest.turn_until(|guest| guest.used_index(0) == 50);
+    assert_eq!(
+        Vec::from_iter((0..50).map(|_| guest.take_used(0).unwrap().0)),
+        heads
+    );
+}
+
+#[test]
 fn the_async_engine_reports_a_lost_write() {
     let (_file, mut config) = image(&[9; 512]);
     config.io_engine = IoEngine::Async;

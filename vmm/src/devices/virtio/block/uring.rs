@@ -1,6 +1,6 @@
 //! The `Async` engine: every request that waits for storage does so at the same time.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::os::fd::AsRawFd;
 
@@ -20,6 +20,10 @@ pub struct Uring {
     ring: IoUring,
     /// With the vectors that the kernel may still read.
     in_flight: BTreeMap<u64, (Job, Vec<libc::iovec>)>,
+    /// The number of the job in flight that flushes. Linux tells only one of several flushes about
+    /// a failed write-back, so each has to end before the next starts.
+    flushing: Option<u64>,
+    later_flushes: VecDeque<Job>,
     doorbell: EventFd,
     is_doorbell_watched: bool,
 }
@@ -43,6 +47,8 @@ impl Uring {
         Ok(Self {
             ring,
             in_flight: BTreeMap::new(),
+            flushing: None,
+            later_flushes: VecDeque::new(),
             doorbell: EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?,
             is_doorbell_watched: false,
         })
@@ -55,15 +61,20 @@ impl Uring {
 
     /// Hands back a job that has no single operation.
     pub fn start(&mut self, job: Job) -> Option<Job> {
-        let Some(Operation {
+        let Some(operation) = job.operation() else {
+            return Some(job);
+        };
+        let flushes = operation.flushes();
+        if flushes && self.flushing.is_some() {
+            self.later_flushes.push_back(job);
+            return None;
+        }
+        let Operation {
             file,
             kind,
             at,
             vectors,
-        }) = job.operation()
-        else {
-            return Some(job);
-        };
+        } = operation;
         let (file, start) = (types::Fd(file), vectors.as_ptr());
         let (count, offset) = (
             vectors.len().try_into().unwrap_or(0),
@@ -84,6 +95,9 @@ impl Uring {
         // SAFETY: `in_flight` keeps the vectors, and the job keeps its file and guest RAM.
         if unsafe { self.push(&entry.user_data(job.number)) }.is_err() {
             return Some(job);
+        }
+        if flushes {
+            self.flushing = Some(job.number);
         }
         self.in_flight.insert(job.number, (job, vectors));
         None
@@ -118,12 +132,18 @@ impl Uring {
             if let Some((job, _)) = self.in_flight.remove(&entry.user_data()) {
                 let result = usize::try_from(entry.result())
                     .map_err(|_| io::Error::from_raw_os_error(-entry.result()));
+                self.flushing.take_if(|number| *number == job.number);
                 ended.push((job.number, job.conclude(result, losses)));
             } else {
                 // It fails only if there is nothing to clear.
                 let _ = self.doorbell.read();
                 self.is_doorbell_watched = false;
             }
+        }
+        while self.flushing.is_none()
+            && let Some(job) = self.later_flushes.pop_front()
+        {
+            ended.extend(self.start(job).map(|job| (job.number, job.run(losses))));
         }
         ended
     }
