@@ -65,6 +65,7 @@ mount -t tmpfs -o size=1m none small
 diff_snapshot first
 set_state Resumed
 work 3
+! diff_snapshot base 2>/dev/null || fail "a diff was merged into a base that lacks the one before"
 diff_snapshot second
 used() { du -k "$1/memory" | cut -f 1; }
 [ "$(used second)" -lt $(($(used base) / 2)) ] || fail "the diff is no smaller than the base"

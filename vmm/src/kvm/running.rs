@@ -21,7 +21,7 @@ use crate::machine::{self, Fittings, Inventory, Transport};
 use crate::memory::Ram;
 use crate::resources::{self, Resources};
 use crate::snapshot::state::{MachineState, Witness};
-use crate::snapshot::{Destination, Diff, Order, Snapshot};
+use crate::snapshot::{Destination, Diff, Order, RunId, Snapshot};
 use crate::socket::Listener;
 use crate::stats::TrapCounters;
 use crate::stats::server::{Statistics, StatsServer};
@@ -93,7 +93,8 @@ impl BareVm {
             gic: self.gic,
             vm: self.vm,
             inventory: self.inventory,
-            witnesses: None,
+            witnesses: Vec::new(),
+            saved_runs: Vec::new(),
             is_new_generation: false,
         })
     }
@@ -105,6 +106,11 @@ fn randomise(ram: &Ram, place: layout::Region) -> Result<()> {
     ram.write(place.base, &id)
 }
 
+fn run_id(ram: &Ram) -> Result<RunId> {
+    let mut id = RunId::default();
+    ram.read(layout::RUN_ID.base, &mut id).map(|()| id)
+}
+
 /// A VM whose devices live in the caller's event loop, which must keep turning, paused or not.
 pub struct RunningVm {
     devices: Devices,
@@ -114,8 +120,10 @@ pub struct RunningVm {
     gic: Arc<Gic>,
     vm: Arc<Vm>,
     inventory: Inventory,
-    /// Of the last snapshot that was taken or loaded, if there is one.
-    witnesses: Option<Vec<Witness>>,
+    /// Of the last snapshot that was taken or loaded.
+    witnesses: Vec<Witness>,
+    /// Of that snapshot, if there is one, and of each attempt since.
+    saved_runs: Vec<RunId>,
     /// The guest has been restored, and has yet to be told.
     is_new_generation: bool,
 }
@@ -181,8 +189,8 @@ impl RunningVm {
         }
         events.add_vm(|events| {
             let mut vm = bare.complete(backends, stats, fittings, events)?;
-            (vm.witnesses, vm.is_new_generation) =
-                (Some(snapshot.witnesses), state.has_generation_id);
+            (vm.witnesses, vm.is_new_generation) = (snapshot.witnesses, state.has_generation_id);
+            vm.saved_runs.push(run_id(&vm.vm.ram)?);
             vm.threads.bus().restore(state.devices)?;
             // Afterwards, to undo any interrupt that a device has repeated.
             vm.gic
@@ -217,8 +225,11 @@ impl RunningVm {
             !config.nested.el2 || self.gic.can_save_el2(),
             "this host's KVM cannot save a guest hypervisor's GIC; that takes Linux 6.17 or later"
         );
-        let (ram, has_base) = (&self.vm.ram, self.witnesses.is_some());
-        let destination = Destination::create(config, order, has_base, ram.mapped_file())?;
+        let (ram, run) = (&self.vm.ram, run_id(&self.vm.ram)?);
+        let destination = Destination::create(config, order, &self.saved_runs, ram.mapped_file())?;
+        if self.saved_runs.last().is_some_and(|last| *last != run) {
+            self.saved_runs.push(run);
+        }
         let (mut vcpus, mut mpidrs) = (Vec::new(), Vec::new());
         for vcpu in self.threads.vcpus() {
             let saved = vcpu.save();
@@ -239,16 +250,17 @@ impl RunningVm {
         };
         let diff = order.is_diff.then_some(Diff {
             changes: &changes,
-            earlier: self.witnesses.as_deref().unwrap_or_default(),
+            earlier: &self.witnesses,
         });
         // SAFETY: the VM is paused, and cannot be resumed while `self` is borrowed.
         let written = unsafe { ram.freeze(!order.is_diff) }.and_then(|frozen| {
             destination.write(config, self.inventory.transport, machine, &frozen, diff)
         });
-        self.witnesses = Some(written.inspect_err(|_| {
+        self.witnesses = written.inspect_err(|_| {
             // The next attempt must hold them too.
             (changes.iter().cloned()).for_each(|range| ram.changes.note(range));
-        })?);
+        })?;
+        self.saved_runs = vec![run];
         Ok(())
     }
 

@@ -169,6 +169,12 @@ impl Ram {
         Ok(())
     }
 
+    pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        let place = (self.offsets(address, bytes.len())).context("it lies outside RAM")?;
+        self.slice(place).copy_to(bytes);
+        Ok(())
+    }
+
     /// Part of RAM, by offsets that must lie within it. Others may use it at the same time.
     pub fn slice(&self, range: Range<usize>) -> VolatileSlice<'_> {
         let all = self.mapping.get_slice(self.padding, self.len);

@@ -27,9 +27,7 @@ pub struct CustomFilters {
 
 impl CustomFilters {
     pub fn read(path: &Path) -> Result<Self> {
-        let filters = Self::decode(&read_at_most(path, MAX_FILE_LEN)?)?;
-        filters.check_with_kernel()?;
-        Ok(filters)
+        Self::decode(&read_at_most(path, MAX_FILE_LEN)?)
     }
 
     /// So that no thread finds out when it is too late to say so.
@@ -50,7 +48,7 @@ impl CustomFilters {
             let attempt = thread::Builder::new().spawn(move || super::install(&trial))?;
             (attempt.join().expect("installing does not panic")).with_context(|| {
                 format!(
-                    "Linux refuses the filter for `{name}`; compile it again with seccompiler-bin"
+                    "--seccomp-filter: Linux refuses the filter for `{name}`; compile it again with seccompiler-bin"
                 )
             })?;
         }

@@ -32,6 +32,10 @@ pub fn enable(custom: Option<CustomFilters>) -> Result<()> {
     unsafe {
         libc::mallopt(libc::M_ARENA_MAX, 1);
     }
+    // Only now, because this starts threads.
+    custom
+        .iter()
+        .try_for_each(CustomFilters::check_with_kernel)?;
     FILTERS.get_or_init(|| custom);
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -11,6 +12,7 @@ use super::state::{Contents, MachineState, Witness};
 use super::{about_memory, about_state, memory_file, state_file};
 use crate::config::VmConfig;
 use crate::disk_file::{has_other_readers, identity};
+use crate::layout::{RAM_BASE, RUN_ID};
 use crate::machine::Transport;
 use crate::memory::Frozen;
 
@@ -25,6 +27,22 @@ pub struct Order {
 pub struct Diff<'a> {
     pub changes: &'a [Range<usize>],
     pub earlier: &'a [Witness],
+}
+
+/// What RAM holds at [`RUN_ID`].
+pub type RunId = [u8; 16];
+
+/// Opens a file for a diff. Zeros are a hole, as in a file that was made in advance.
+fn open_base(path: &Path, saved_runs: &[RunId], is_own: bool) -> Result<Replacement> {
+    let base = Replacement::merging(path, is_own)?;
+    let mut found = RunId::default();
+    File::open(path)?.read_exact_at(&mut found, RUN_ID.base - RAM_BASE)?;
+    ensure!(
+        found == RunId::default() || saved_runs.contains(&found),
+        "it does not hold this VM's last snapshot, so a diff merged into it would give mixed \
+         memory; choose another path, or remove the file"
+    );
+    Ok(base)
 }
 
 fn is_same_file(a: &Path, b: &Path) -> bool {
@@ -51,12 +69,12 @@ pub struct Destination<'a> {
 }
 
 impl<'a> Destination<'a> {
-    /// Until a VM `has_base`, a file at the path can only be another's. `mapped` is the memory file
-    /// from which it is running.
+    /// A diff is merged only into a file from one of the `saved_runs`; without any, it replaces the
+    /// file. `mapped` is the memory file from which the VM is running.
     pub fn create(
         config: &VmConfig,
         order: &Order,
-        has_base: bool,
+        saved_runs: &[RunId],
         mapped: Option<&'a File>,
     ) -> Result<Self> {
         let (state, memory) = (&order.state, &order.memory);
@@ -76,7 +94,7 @@ impl<'a> Destination<'a> {
         }
         let ram_len = config.machine_config.mem_size_mib << 20;
         let base = (memory.metadata().ok())
-            .filter(|_| order.is_diff && has_base)
+            .filter(|_| order.is_diff && !saved_runs.is_empty())
             .filter(|found| memory_file::has_size_of(found.len(), ram_len))
             .map(identity);
         let own_lock = mapped
@@ -86,7 +104,7 @@ impl<'a> Destination<'a> {
             .map(Unlocked);
         let overwrite = base.is_some() || replacement::can_overwrite_together([&state, &memory]);
         let memory = match base {
-            Some(_) => Replacement::merging(&memory),
+            Some(_) => open_base(&memory, saved_runs, own_lock.is_some()),
             None => Replacement::create(&memory, overwrite),
         }
         .with_context(|| about_memory(&memory))?;

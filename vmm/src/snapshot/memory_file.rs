@@ -148,6 +148,8 @@ impl MemoryFile {
                 "it belongs to another snapshot; use the one that was written with the state file"
             );
         }
+        // A merge cuts off format 1's ID, and then only the checksum can tell.
+        let is_trusted = is_trusted && (size > ram_len || !fingerprint.witnesses.is_empty());
         let is_as_written = fingerprint.stamp == Some(stamp(&file)?);
         let checksum = (fingerprint.checksum).filter(|_| !is_as_written && !is_trusted);
         if !is_as_written && checksum.is_none() {

@@ -21,7 +21,7 @@ use crate::memory::Ram;
 use crate::userfault;
 pub use destination::Order;
 #[cfg(any(test, target_arch = "aarch64"))]
-pub use destination::{Destination, Diff};
+pub use destination::{Destination, Diff, RunId};
 use memory_file::MemoryFile;
 use state::{Contents, MachineState, Witness};
 

@@ -10,6 +10,8 @@ use std::path::{self, Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, linkat, statx};
 
+use crate::disk_file::has_other_readers;
+
 /// The file that a write to `path` would change or create.
 pub fn resolve(path: &Path) -> Result<PathBuf> {
     if let Ok(existing) = path.canonicalize() {
@@ -94,7 +96,7 @@ impl Replacement {
     fn in_place(target: &Path) -> Result<Self> {
         let file = File::options().write(true).open(target)?;
         ensure!(
-            !matches!(file.try_lock(), Err(TryLockError::WouldBlock)),
+            claim(&file),
             "a VM is using it, and it can only be overwritten, being a mount or in a \
              read-only directory; choose another path"
         );
@@ -106,11 +108,12 @@ impl Replacement {
         })
     }
 
-    /// For contents that add to the target's, which must exist.
-    pub fn merging(target: &Path) -> Result<Self> {
+    /// For contents that add to the target's, which must exist. If it `is_own`, the caller is its
+    /// only reader.
+    pub fn merging(target: &Path, is_own: bool) -> Result<Self> {
         let file = File::options().write(true).open(target)?;
         ensure!(
-            !matches!(file.try_lock(), Err(TryLockError::WouldBlock)),
+            if is_own { lock(&file) } else { claim(&file) },
             "another VM is running from it, and a diff would be merged into it; choose another path"
         );
         Ok(Self {
@@ -145,13 +148,21 @@ impl Drop for Replacement {
     }
 }
 
+fn lock(file: &File) -> bool {
+    !matches!(file.try_lock(), Err(TryLockError::WouldBlock))
+}
+
+/// Locks a file that no VM runs from. One that has just merged a diff into it has only its mark.
+fn claim(file: &File) -> bool {
+    lock(file) && !has_other_readers(file)
+}
+
 /// Whether overwriting these leaves all their other names with a whole snapshot, and harms no VM.
 pub fn can_overwrite_together(targets: [&Path; 2]) -> bool {
     targets.into_iter().all(|path| {
         let has_other_names =
             is_mount(path) || path.metadata().is_ok_and(|found| found.nlink() > 1);
-        let is_in_use = |file: File| matches!(file.try_lock(), Err(TryLockError::WouldBlock));
-        has_other_names && !File::open(path).is_ok_and(is_in_use)
+        has_other_names && !File::open(path).is_ok_and(|file| !claim(&file))
     })
 }
 

@@ -9,6 +9,7 @@ use crate::config::{Drive, NetworkInterface};
 use crate::memory::Frozen;
 
 const MIB: usize = 1 << 20;
+const SAVED: &[RunId] = &[[0; 16]];
 
 struct Files {
     directory: TempDir,
@@ -43,7 +44,7 @@ impl Files {
     }
 
     fn create(&self, memory: &Path, is_diff: bool) -> Result<Destination<'static>> {
-        Destination::create(&self.config, &self.order(memory, is_diff), true, None)
+        Destination::create(&self.config, &self.order(memory, is_diff), SAVED, None)
     }
 
     fn order(&self, memory: &Path, is_diff: bool) -> Order {
@@ -351,7 +352,7 @@ fn a_diff_is_merged_into_a_file_that_no_other_vm_runs_from() {
     own.ram.bytes_mut()[MIB] = 9;
     let ram = own.ram.bytes_mut().to_vec();
     let order = files.order(&files.memory, true);
-    let begin = || Destination::create(&files.config, &order, true, own.ram.mapped_file());
+    let begin = || Destination::create(&files.config, &order, SAVED, own.ram.mapped_file());
     assert_refused(begin(), "another VM is running from it");
     drop(other);
     let diff = Diff {
@@ -371,11 +372,52 @@ fn a_diff_is_merged_into_a_file_that_no_other_vm_runs_from() {
 fn a_first_diff_keeps_nothing_of_the_file_that_was_at_its_path() {
     let files = Files::new(|_| {});
     let order = files.order(&files.memory, true);
-    let destination = Destination::create(&files.config, &order, false, None).unwrap();
+    let destination = Destination::create(&files.config, &order, &[], None).unwrap();
     let diff = Diff {
         changes: &[],
         earlier: &[],
     };
     files.write(destination, &vec![0; 4 * MIB], Some(diff));
     assert!(fs::read(&files.memory).unwrap() == vec![0; 4 * MIB]);
+}
+
+#[test]
+fn a_diff_is_not_merged_into_what_another_run_has_written() {
+    let files = Files::new(|_| {});
+    let order = files.order(&files.memory, true);
+    let begin = |runs| Destination::create(&files.config, &order, runs, None);
+    assert!(begin(&[[1; 16]]).is_ok());
+    let file = fs::File::options().write(true).open(&files.memory).unwrap();
+    file.write_all_at(&[2; 16], 16).unwrap();
+    assert_refused(begin(&[[1; 16]]), "does not hold this VM's last snapshot");
+    assert!(begin(&[[1; 16], [2; 16]]).is_ok());
+}
+
+#[test]
+fn a_vm_keeps_its_file_from_others_while_it_changes_its_lock() {
+    let files = Files::new(|_| {});
+    let running = files.open().unwrap();
+    running.ram.mapped_file().unwrap().unlock().unwrap();
+    assert_refused(files.create(&files.memory, true), "is running from it");
+}
+
+#[test]
+fn the_page_with_the_run_id_stays_a_witness() {
+    let ram = ram_with(1);
+    let earlier = Vec::from_iter((0..250).rev().map(|page| Witness(page * 4096, 0)));
+    let kept = witnesses::after_layer(&earlier, &[], &Frozen::new(&ram, Vec::new()));
+    assert!(kept.len() == 125 && kept.iter().any(|it| it.0 == 0));
+}
+
+#[test]
+fn trust_needs_something_else_to_check() {
+    let files = Files::new(|_| {});
+    let unwitnessed = state::MemoryFingerprint {
+        id: Some([1; 16]),
+        checksum: Some(0),
+        ..Default::default()
+    };
+    let file = MemoryFile::open(&files.memory, 4, &unwitnessed, true).unwrap();
+    let mut ram = Ram::for_vm(&files.config).unwrap();
+    assert_refused(file.load(&mut ram, 0), "checksum is wrong");
 }

@@ -22,6 +22,8 @@ pub fn after_layer(earlier: &[Witness], written: &[Range<usize>], ram: &Frozen) 
     };
     let mut witnesses = Vec::from_iter(earlier.iter().copied().filter(is_spared));
     if witnesses.len() > MOST - PER_LAYER {
+        // The sort keeps the page with the run's ID.
+        witnesses.sort_by_key(|Witness(offset, _)| *offset != 0);
         witnesses = witnesses.into_iter().step_by(2).collect();
     }
     let page_count = written.iter().map(Range::len).sum::<usize>() / PAGE;
