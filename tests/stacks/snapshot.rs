@@ -74,3 +74,22 @@ fn a_guest_with_two_vcpus_on_mmio_survives_clones_and_snapshots_of_snapshots() {
 fn lent_drives_keep_their_limits_across_a_snapshot_and_stop_when_their_lender_dies() {
     at_l0(1, include_str!("snapshot/lent.sh"));
 }
+
+#[test]
+fn a_nested_guest_resumes_in_its_own_memory_on_a_kernel_without_the_series() {
+    let script = include_str!("snapshot/undisturbed.sh");
+    emulated("run --depth 0 --kernel 7.3-stock")
+        .copy(arm64_build("nestvm-test-client"), "/bin/client")
+        .script(&[include_str!("snapshot/host.sh"), script].concat())
+        .text();
+}
+
+#[test]
+fn both_series_start_a_nested_guest_in_its_own_memory_under_any_vmm() {
+    for kernel in ["7.3", "6.18"] {
+        emulated(&format!("run --depth 0 --kernel {kernel}"))
+            .copy(arm64_build("nestvm-test-client"), "/bin/client")
+            .script("timeout 5 client start-nested")
+            .text();
+    }
+}

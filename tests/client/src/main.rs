@@ -1,8 +1,12 @@
-//! The socket clients that tests need inside a stack, and that busybox lacks.
+//! The programs that tests need inside a stack, and that busybox lacks.
 
 mod churn;
 mod cycles;
 mod diffs;
+#[cfg(target_arch = "aarch64")]
+mod hypervisor;
+#[cfg(target_arch = "aarch64")]
+mod nested_start;
 mod pairs;
 
 use std::fs::File;
@@ -31,6 +35,8 @@ const USAGE: &str = "usage:
   count-cycles                    print how many cycles the PMU counts for a short loop
   compare FILE FILE               name the pages that differ, sooner than cmp
   merge-diff DIFF BASE            copy all but the holes of one file over another
+  hypervisor-image                print a kernel whose own guest keeps saying L2
+  start-nested                    start a new vCPU inside that guest, on bare KVM
 Whatever connects waits for its listener to appear.";
 
 fn main() -> Result<()> {
@@ -50,6 +56,10 @@ fn main() -> Result<()> {
         ["count-cycles"] => cycles::run(),
         ["compare", first, second] => diffs::compare(first, second),
         ["merge-diff", diff, base] => diffs::merge(diff, base),
+        #[cfg(target_arch = "aarch64")]
+        ["hypervisor-image"] => hypervisor::print_image(),
+        #[cfg(target_arch = "aarch64")]
+        ["start-nested"] => nested_start::run(),
         _ => bail!(USAGE),
     }
 }

@@ -182,8 +182,8 @@ impl RunningVm {
         let serial = cmdline::wants_console(config);
         let mut inventory = Inventory::new(serial, snapshot.transport, &backends)?;
         inventory.has_generation_id = state.has_generation_id;
-        let bare = BareVm::create(config, snapshot.ram, inventory)?;
-        for (vcpu, saved) in bare.vcpus.iter().zip(&state.vcpus) {
+        let mut bare = BareVm::create(config, snapshot.ram, inventory)?;
+        for (vcpu, saved) in bare.vcpus.iter_mut().zip(&state.vcpus) {
             vcpu.restore(saved)
                 .with_context(|| format!("cannot restore vCPU {}", vcpu.index))?;
         }

@@ -2,9 +2,9 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
-use std::ptr;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
+use std::{mem, ptr};
 
 use anyhow::{Context, Result};
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
@@ -72,7 +72,14 @@ impl Shared {
         // A kick that came before this point is lost, but its order is not.
         let order = *lock(&self.order);
         let outcome = match order {
-            Order::Run => vcpu.run(&self.bus),
+            Order::Run => {
+                // Until its first exit, KVM gives a vCPU the VM's own stage 2, so one that was saved
+                // inside a nested guest would run that in its hypervisor's memory.
+                if mem::take(&mut vcpu.is_newly_restored) {
+                    vcpu.fd.set_kvm_immediate_exit(1);
+                }
+                vcpu.run(&self.bus)
+            }
             Order::Pause | Order::Stop => Ok(None),
         };
         IMMEDIATE_EXIT.set(ptr::null_mut());

@@ -55,6 +55,8 @@ pub const fn system_register(op0: u64, op1: u64, crn: u64, crm: u64, op2: u64) -
 pub struct Vcpu {
     pub fd: VcpuFd,
     pub index: u32,
+    /// It has a snapshot's state, and has not been in `KVM_RUN` yet.
+    pub is_newly_restored: bool,
     _vm: Arc<Vm>,
 }
 
@@ -91,6 +93,7 @@ impl Vcpu {
         let vcpu = Self {
             fd,
             index,
+            is_newly_restored: false,
             _vm: vm.clone(),
         };
         if features & 1 << feature::SVE != 0 {

@@ -84,7 +84,8 @@ impl Vcpu {
     }
 
     /// Restores all but the counters, into a vCPU that has never run.
-    pub fn restore(&self, state: &VcpuState) -> Result<()> {
+    pub fn restore(&mut self, state: &VcpuState) -> Result<()> {
+        self.is_newly_restored = true;
         // KVM decides by these how to treat the others.
         let registers = state.registers.iter();
         let (features, others): (Vec<_>, Vec<_>) =
