@@ -54,7 +54,7 @@ impl Remote {
     }
 
     /// Unpacks the first `upload_bytes` of standard input in `directory`, and runs `program` there
-    /// on the rest. The end of that input ends the program, and removes the directory.
+    /// on the rest. The end of that input, or a signal, ends the program and removes the directory.
     pub fn command(
         &self,
         directory: &Path,
@@ -67,9 +67,11 @@ impl Remote {
             .chain(program.get_args());
         let program = shell_words::join(words.map(|word| word.to_string_lossy()));
         let directory = shell_words::quote(&directory.to_string_lossy()).into_owned();
+        // `$!` stands in for a process that has started but has no name yet.
         let script = format!(
             "trap '' USR1; mkdir -m 700 {directory} && cd {directory} || exit; \
-             trap 'trap \"\" USR1; kill $copier 2>/dev/null; rm -rf \"$PWD\"' EXIT; \
+             copier= program=; \
+             trap 'trap \"\" USR1; kill $copier $program $! 2>/dev/null; rm -rf \"$PWD\"' EXIT; \
              trap exit HUP PIPE TERM USR1; \
              head -c {upload_bytes} | tar -xmof - && mkfifo input {CONSOLE} || exit; \
              cat {CONSOLE} >&2 & copier=$!; \
@@ -126,4 +128,50 @@ pub fn run(destination: &str, script: &str, input: Stdio) -> Result<String> {
         printable(String::from_utf8_lossy(&output.stderr).trim())
     );
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+    use std::os::unix::process::CommandExt;
+
+    use rustix::process::{Pid, Signal, kill_process_group};
+
+    use super::*;
+
+    /// Slurm signals all of a job's processes, and QEMU takes no notice of SIGUSR1.
+    #[test]
+    fn a_signal_that_outruns_the_end_of_input_still_ends_the_program() {
+        let home = tempfile::tempdir().unwrap();
+        let remote = Remote {
+            destination: "slurm://".into(),
+            cpus: 1,
+            kernel_build: String::new(),
+            page_bytes: 4096,
+            temporary: home.path().into(),
+            rations_memory: false,
+        };
+        let empty = tempfile::NamedTempFile::new().unwrap();
+        let mut files = upload(&[(empty.path().into(), FIRST_INPUT.into())]).unwrap();
+        let mut program = Command::new("sh");
+        program.arg("-c");
+        program.arg("trap '' USR1; echo up; sleep 30 >/dev/null; echo survived");
+        let (there, bytes) = (home.path().join("job"), files.metadata().unwrap().len());
+        let srun = remote.command(&there, bytes, &program, Needs::default());
+
+        let mut job = Command::new("sh");
+        job.arg("-c").args(srun.get_args().last()).process_group(0);
+        job.stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut job = job.spawn().unwrap();
+        io::copy(&mut files, job.stdin.as_mut().unwrap()).unwrap();
+        let mut lines = BufReader::new(job.stdout.take().unwrap()).lines();
+        assert_eq!(lines.next().unwrap().unwrap(), "up");
+        let group = Pid::from_child(&job);
+        kill_process_group(group, Signal::USR1).unwrap();
+
+        assert_eq!(lines.next().transpose().unwrap(), None);
+        let _ = kill_process_group(group, Signal::KILL);
+        job.wait().unwrap();
+        assert!(!there.exists());
+    }
 }
