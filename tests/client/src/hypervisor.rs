@@ -14,8 +14,8 @@ pub const NESTED_ENTRY: u64 = 0x800;
 pub const STAGE_2: u64 = 0x1000;
 pub const IMAGE_SIZE: usize = 0x2000;
 
-/// E2H, RW and VM.
-pub const HCR: u64 = 1 << 34 | 1 << 31 | 1;
+/// E2H, RW, IMO, FMO and VM.
+pub const HCR: u64 = 1 << 34 | 1 << 31 | 1 << 4 | 1 << 3 | 1;
 /// 32 bits of address, from a table of 1 GiB blocks.
 pub const VTCR: u64 = 1 << 31 | 1 << 6 | 32;
 /// EL1h, with every interrupt masked.

@@ -73,8 +73,8 @@ impl Shared {
         let order = *lock(&self.order);
         let outcome = match order {
             Order::Run => {
-                // Until its first exit, KVM gives a vCPU the VM's own stage 2, so one that was saved
-                // inside a nested guest would run that in its hypervisor's memory.
+                // Until `KVM_RUN` first returns, a vCPU has the VM's own stage 2, so one that was
+                // saved inside a nested guest would run that in its hypervisor's memory.
                 if mem::take(&mut vcpu.is_newly_restored) {
                     vcpu.fd.set_kvm_immediate_exit(1);
                 }
