@@ -84,12 +84,20 @@ fn a_nested_guest_resumes_in_its_own_memory_on_a_kernel_without_the_series() {
         .text();
 }
 
+fn a_nested_guest_starts_in_its_own_memory(kernel: &str) {
+    emulated(&format!("run --depth 0 --kernel {kernel}"))
+        .copy(arm64_build("nestvm-test-client"), "/bin/client")
+        .script("timeout 5 client start-nested")
+        .text();
+}
+
 #[test]
-fn both_series_start_a_nested_guest_in_its_own_memory_under_any_vmm() {
-    for kernel in ["7.3", "6.18"] {
-        emulated(&format!("run --depth 0 --kernel {kernel}"))
-            .copy(arm64_build("nestvm-test-client"), "/bin/client")
-            .script("timeout 5 client start-nested")
-            .text();
-    }
+fn a_nested_guest_starts_in_its_own_memory_under_any_vmm() {
+    a_nested_guest_starts_in_its_own_memory("7.3");
+}
+
+#[test]
+#[ignore = "scripts/test --long runs it"]
+fn a_nested_guest_starts_in_its_own_memory_on_6_18() {
+    a_nested_guest_starts_in_its_own_memory("6.18");
 }
