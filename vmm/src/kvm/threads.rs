@@ -2,9 +2,9 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
+use std::ptr;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
-use std::{mem, ptr};
 
 use anyhow::{Context, Result};
 use vmm_sys_util::signal::{Killable, SIGRTMIN, register_signal_handler};
@@ -65,19 +65,18 @@ impl Shared {
     }
 
     fn run_until_kicked(&self, vcpu: &mut Vcpu) -> Result<Option<Ending>> {
+        // Until `KVM_RUN` first returns, a vCPU has the VM's own stage 2, so one that was saved
+        // inside a nested guest would run that in its hypervisor's memory.
+        let exits_at_once = vcpu.is_newly_restored;
         let flag = vcpu.immediate_exit_flag();
         // SAFETY: `vcpu` is alive, and only this thread writes its flag.
-        unsafe { flag.write_volatile(0) };
+        unsafe { flag.write_volatile(exits_at_once.into()) };
         IMMEDIATE_EXIT.set(flag);
         // A kick that came before this point is lost, but its order is not.
         let order = *lock(&self.order);
         let outcome = match order {
             Order::Run => {
-                // Until `KVM_RUN` first returns, a vCPU has the VM's own stage 2, so one that was
-                // saved inside a nested guest would run that in its hypervisor's memory.
-                if mem::take(&mut vcpu.is_newly_restored) {
-                    vcpu.fd.set_kvm_immediate_exit(1);
-                }
+                vcpu.is_newly_restored = false;
                 vcpu.run(&self.bus)
             }
             Order::Pause | Order::Stop => Ok(None),
