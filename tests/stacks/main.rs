@@ -10,6 +10,7 @@ mod fleet;
 mod hardware_path;
 mod harness;
 mod images;
+mod kvm_fixes;
 mod machine;
 mod matrix;
 mod measure;

@@ -1,0 +1,1 @@
+//! Faults of KVM that the series fix, on bare KVM.
