@@ -28,7 +28,7 @@ fail() {
 
 check_health() {
     ! grep -qE 'BROKEN|WARNING|BUG|stall' console || fail "the guest is not well"
-    ! dmesg | grep -A 30 WARNING >&2 || fail "L0's kernel has warned"
+    ! dmesg | grep -A 30 -E 'WARNING|BUG' >&2 || fail "L0's kernel has warned"
 }
 
 kill_vmm() {
@@ -41,7 +41,7 @@ kill_vmm() {
 await() {
     for _ in $(seq "${patience:-300}"); do
         [ "$(grep -c "$2" console)" -lt "$1" ] || return 0
-        ! grep -q BROKEN console && kill -0 "$vmm" || break
+        if grep -q BROKEN console || ! kill -0 "$vmm"; then break; fi
         sleep 0.1
     done
     fail "no $1 lines with '$2'"

@@ -44,7 +44,7 @@ sleep 5
 start_vmm
 load first
 snapshot second
-! grep -q first/memory "/proc/$vmm/maps" || fail "an EL2 guest's memory is mapped from the file"
+! grep -q first/memory "/proc/${vmm:?}/maps" || fail "an EL2 guest's memory is mapped from the file"
 set_state Resumed
 await_checks L1 L2
 await_checks L1 L2

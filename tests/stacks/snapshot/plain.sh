@@ -46,7 +46,7 @@ for clone in one two; do
         ln -s ../disk disk
         cp ../disk copy
         start_vmm
-        echo "$vmm" >>../clones
+        echo "${vmm:?}" >>../clones
         load ../host '"resume_vm": false,'
         ! set_state Resumed 2>/dev/null || fail "a clone ran on its parent's disk"
         client api api PATCH /drives/d '{"drive_id": "d", "path_on_host": "copy"}'
@@ -85,6 +85,7 @@ mv disk-then disk
 start_vmm
 load saved '"resume_vm": true, "huge_pages": "Transparent",'
 await_checks L1
+# shellcheck disable=SC2016 # The guest expands these.
 type_in 'echo "year $(hwclock -r | grep -o 20..), $(nproc) CPUs, $(head -c 9 /dev/hwrng | wc -c) bytes"'
 await 1 'year 2040, 2 CPUs, 9 bytes'
 type_in 'poweroff -f'

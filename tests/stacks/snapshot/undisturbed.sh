@@ -1,6 +1,7 @@
 # shellcheck shell=sh
 # Restores an L2 for which no interrupt is pending, so that KVM's first entry is straight into it.
 
+# shellcheck disable=SC2034 # await, in host.sh, reads it.
 patience=10
 client hypervisor-image >hypervisor
 cat >vm.json <<END
