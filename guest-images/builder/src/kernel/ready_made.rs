@@ -14,11 +14,19 @@ pub enum ReadyMade {
     Perf,
     /// Debugging information and a gdb stub.
     Gdb,
+    /// Lockdep, checks for sleeping in atomic context, and KASAN.
+    Debug,
 }
 
 impl ReadyMade {
     /// Every set.
-    pub const ALL: &[Self] = &[Self::System, Self::Ftrace, Self::Perf, Self::Gdb];
+    pub const ALL: &[Self] = &[
+        Self::System,
+        Self::Ftrace,
+        Self::Perf,
+        Self::Gdb,
+        Self::Debug,
+    ];
 
     /// Its text.
     pub fn options(self) -> &'static str {
@@ -27,6 +35,7 @@ impl ReadyMade {
             Self::Ftrace => include_str!("../../../options/ftrace.config"),
             Self::Perf => include_str!("../../../options/perf.config"),
             Self::Gdb => include_str!("../../../options/gdb.config"),
+            Self::Debug => include_str!("../../../options/debug.config"),
         }
     }
 }
