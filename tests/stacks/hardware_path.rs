@@ -95,8 +95,9 @@ fn check_host_reports_each_step_and_a_dead_machine_leaves_what_it_had() {
     )
     .expect_status(125);
     let printed = host(
-        "mount -t ext4 /dev/vda /mnt; cat /mnt/died.json
-         ! nestvm check host --out /mnt/died.json
+        "mount -t ext4 /dev/vda /mnt; cat /mnt/died.json; cp /mnt/died.json before
+         nestvm check host --out /mnt/died.json 2>refusal || status=$?
+         cat refusal >&2; test $status = 125; grep -q died.json refusal; cmp before /mnt/died.json
          nestvm check host --rehearse --depth 1 --kernel Image >&2; cat nestvm-host.json
          echo >empty; nestvm check host --kernel empty --out failed.json >&2 || test $? = 1
          cat failed.json",

@@ -31,7 +31,7 @@ fn run_in(here: &Path, image: &str) -> Command {
 
 fn assert_is_the_container(here: &Path, image: &str) {
     let printed = run_in(here, image)
-        .script("cat /etc/word; ls /emptied; ! test -e /etc/removed; echo $FROM $PWD")
+        .script("cat /etc/word; ls /emptied; test ! -e /etc/removed; echo $FROM $PWD")
         .text();
     assert_eq!(printed, "new\nnew\nimage /work\n", "{image}");
 }
