@@ -3,6 +3,7 @@
 //! Programs should use the `nestvm` command and its JSON. The library offers only what
 //! benchmarks need: [`Bench`].
 
+mod arguments;
 mod bench;
 mod case;
 mod commands;

@@ -1,14 +1,8 @@
-//! The user's disks and ports, through every level.
+//! The user's disks, through every level.
 
 use std::fs;
-use std::io::{Read, Write};
-use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
-use std::process::Stdio;
-use std::thread;
 
-use crate::harness::{
-    Invocation, assert_mentions, blank_disk, emulated, first_line, nestvm, noise,
-};
+use crate::harness::{Invocation, assert_mentions, blank_disk, emulated, noise};
 
 #[test]
 fn a_root_disk_boots_and_unflushed_writes_arrive() {
@@ -72,40 +66,6 @@ fn a_disk_that_cannot_serve_is_refused_by_name() {
             .error(125);
         assert_mentions(&error, &[expected]);
     }
-}
-
-#[test]
-fn a_server_at_l2_answers_on_loopback() {
-    let taken = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-    let address = taken.local_addr().unwrap();
-    let words = format!("run --depth 2 --publish {}:80", address.port());
-    assert_mentions(&nestvm(&words).error(125), &["cannot publish on", "in use"]);
-    drop(taken);
-
-    let mut stack = emulated(&words)
-        .script(
-            "nc -l -p 80 -e cat &
-             until netstat -ltn | grep -q ':80 '; do sleep 0.1; done; echo listening; cat",
-        )
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap();
-    first_line(&mut stack);
-
-    // Another address of loopback would be served too, were the port bound to every address.
-    TcpStream::connect((Ipv4Addr::new(127, 0, 0, 2), address.port())).unwrap_err();
-    let (sent, client) = (noise(16 << 20), TcpStream::connect(address).unwrap());
-    let mut echoed = Vec::new();
-    thread::scope(|scope| {
-        scope.spawn(|| {
-            (&client).write_all(&sent).unwrap();
-            client.shutdown(Shutdown::Write).unwrap();
-        });
-        (&client).read_to_end(&mut echoed).unwrap();
-    });
-    assert!(echoed == sent, "{} bytes came back", echoed.len());
-    assert!(stack.wait().unwrap().success());
 }
 
 #[test]

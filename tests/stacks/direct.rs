@@ -31,7 +31,8 @@ fn l3_has_the_hosts_disks_and_network_and_cannot_end_a_level_above() {
         received
     });
 
-    let output = emulated("run --depth 3 --io direct --disk source,ro --disk copy --net")
+    let words = "run --depth 3 --io direct --disk source,ro --disk copy";
+    let output = emulated(&format!("{words} --host-port {port}"))
         .copy(arm64_build("nestvm-test-client"), "/bin/client")
         .current_dir(&here)
         .script(&format!(

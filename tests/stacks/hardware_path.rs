@@ -7,7 +7,7 @@ use crate::harness::{Invocation, arm64_build, assert_mentions, blank_disk, emula
 use crate::measure::rate;
 
 /// Runs `script` on an arm64 host that has nestvm and a kernel, and returns the JSON it prints.
-fn on_arm64(options: &str, script: &str) -> Vec<Value> {
+pub fn on_arm64(options: &str, script: &str) -> Vec<Value> {
     let printed = emulated(&format!("run --memory 2G {options}"))
         .copy(arm64_build("nestvm"), "/bin/nestvm")
         .copy(image("kernel"), "Image")

@@ -3,9 +3,10 @@
 use std::fs;
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 use std::time::{Duration, SystemTime};
 
+use nestvm_images::Cache;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -26,9 +27,10 @@ impl Desk {
         command
     }
 
-    pub fn up(&self, options: &str) {
+    /// Returns its messages.
+    pub fn up(&self, options: &str) -> String {
         let words = format!("up dev --host emulator --timeout 1200 {options}");
-        self.nestvm(&words).expect_status(0);
+        self.nestvm(&words).error(0)
     }
 
     pub fn exec(&self, script: &str) -> String {
@@ -37,6 +39,12 @@ impl Desk {
 
     fn row(&self) -> Value {
         self.nestvm("ps --json").json()[0].clone()
+    }
+
+    pub fn kill_keeper(&self) {
+        let kill = format!("kill -9 {}", self.row()["pid"]);
+        Command::new("sh").args(["-c", &kill]).expect_status(0);
+        assert_eq!(self.await_state("crashed")["cause"], "its keeper was killed");
     }
 
     fn await_state(&self, state: &str) -> Value {
@@ -141,9 +149,15 @@ fn commands_and_copies_reach_every_level_and_several_run_at_once() {
 fn what_the_guest_flushed_outlives_a_kill_and_a_crash_is_shown() {
     let desk = Desk(samples());
     fs::create_dir(desk.0.path().join("folder")).unwrap();
-    desk.up(
-        "--depth 2 --image directory --share folder:/folder --copy directory/etc/word:/etc/copied",
+    let roots = Cache::open().unwrap().root().join("roots");
+    fs::create_dir_all(&roots).unwrap();
+    fs::set_permissions(&roots, fs::Permissions::from_mode(0o755)).unwrap();
+    let messages = desk.up(
+        "-q --depth 2 --image directory --share folder:/folder --copy directory/etc/word:/etc/copied",
     );
+    assert_eq!(messages, "", "unpacking the image is progress too");
+    // The image's disk has every file of the directory, private ones included.
+    assert_eq!(roots.metadata().unwrap().permissions().mode() & 0o077, 0);
     desk.exec("echo edited >/etc/copied; busybox sync");
     let mut writer = desk.nestvm("exec dev");
     writer.script(
@@ -158,15 +172,8 @@ fn what_the_guest_flushed_outlives_a_kill_and_a_crash_is_shown() {
         .spawn()
         .unwrap();
     first_line(&mut writer);
-    Command::new("sh")
-        .arg("-c")
-        .arg(format!("kill -9 {}", desk.row()["pid"]))
-        .expect_status(0);
+    desk.kill_keeper();
     assert_eq!(writer.wait().unwrap().code(), Some(125));
-    assert_eq!(
-        desk.await_state("crashed")["cause"],
-        "its keeper was killed"
-    );
     assert_mentions(
         &desk.nestvm("up dev --image system.raw").error(125),
         &["keeps changes"],
@@ -193,5 +200,47 @@ fn what_the_guest_flushed_outlives_a_kill_and_a_crash_is_shown() {
         &["L1 failed: Kernel panic"],
     );
     desk.nestvm("down --remove dev").expect_status(0);
+    assert_eq!(desk.row(), Value::Null);
+}
+
+#[test]
+fn a_keeper_holds_nothing_of_its_callers_and_racing_commands_leave_a_true_state() {
+    let desk = Desk(tempfile::tempdir().unwrap());
+    let at = |name: &str| desk.0.path().join(name);
+    // An option may still name one of the caller's descriptors.
+    fs::write(at("stack.toml"), "depth = 0\nhost = 'emulator'\ntimeout = 1200").unwrap();
+    let up = || {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", r#"exec 7<stack.toml 8>lock; flock -s 8; "$0" up dev -q --stack /dev/fd/7"#]);
+        shell.arg(env!("CARGO_BIN_EXE_nestvm")).current_dir(&desk.0);
+        shell.env("NESTVM_STATE", at("state"));
+        shell
+    };
+    let race = |command: &dyn Fn() -> Command| -> Vec<Output> {
+        let start = |_| command().stderr(Stdio::piped()).spawn().unwrap();
+        let racers: Vec<_> = (0..6).map(start).collect();
+        racers.into_iter().map(|it| it.wait_with_output().unwrap()).collect()
+    };
+    let said = |output: &Output| String::from_utf8_lossy(&output.stderr).into_owned();
+
+    let ups = race(&up);
+    let losers: Vec<_> = ups.iter().filter(|it| !it.status.success()).collect();
+    assert_eq!(losers.len(), 5);
+    losers.iter().for_each(|it| assert_mentions(&said(it), &["up already"]));
+    fs::File::open(at("lock")).unwrap().try_lock().unwrap();
+
+    // The record still says that it runs, while a new keeper waits to read its stack file.
+    desk.kill_keeper();
+    Command::new("mkfifo").arg(at("pipe")).expect_status(0);
+    let mut restart = desk.nestvm("up dev -q --stack pipe").spawn().unwrap();
+    let mut pipe = fs::File::create(at("pipe")).unwrap();
+    assert_eq!(desk.row()["state"], "starting");
+    pipe.write_all(&fs::read(at("stack.toml")).unwrap()).unwrap();
+    drop(pipe);
+    assert!(restart.wait().unwrap().success());
+
+    for down in race(&|| desk.nestvm("down dev")) {
+        assert!(down.status.success() || said(&down).contains("no stack dev"), "{down:?}");
+    }
     assert_eq!(desk.row(), Value::Null);
 }

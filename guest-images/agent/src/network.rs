@@ -5,9 +5,10 @@
 
 use std::fs;
 use std::net::Ipv4Addr;
+use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nestvm_protocol::Network;
 
 use crate::program;
@@ -33,6 +34,9 @@ pub fn name_the_server(network: Network) -> Result<()> {
 /// Sets up a hypervisor, once its VMM has created the TAP. All of it vanishes with the TAP.
 pub fn pass_on(network: Network, level: usize) -> Result<()> {
     let tap = network.tap_name();
+    if network.is_gateway {
+        shield_loopback(&tap)?;
+    }
     ip(&format!("link set {tap} up"))?;
     if network.is_gateway {
         return ip(&format!("address add {}/24 dev {tap}", network.gateway()));
@@ -40,16 +44,32 @@ pub fn pass_on(network: Network, level: usize) -> Result<()> {
     raise_uplink(network, network.hypervisor(level))?;
     ip(&format!("route add {} dev {tap}", network.deepest()))?;
     for interface in [UPLINK, &tap] {
-        for (setting, value) in [
-            (format!("conf/{interface}/forwarding"), "1"),
-            (format!("conf/{interface}/proxy_arp"), "1"),
-            (format!("neigh/{interface}/proxy_delay"), "0"),
-        ] {
-            fs::write(format!("/proc/sys/net/ipv4/{setting}"), value)
-                .with_context(|| format!("cannot set {setting}"))?;
-        }
+        set(&format!("ipv4/conf/{interface}/forwarding"), "1")?;
+        set(&format!("ipv4/conf/{interface}/proxy_arp"), "1")?;
+        set(&format!("ipv4/neigh/{interface}/proxy_delay"), "0")?;
     }
     Ok(())
+}
+
+/// Linux drops a packet for 127.0.0.1 that comes from outside, unless `route_localnet` is on.
+fn shield_loopback(tap: &str) -> Result<()> {
+    let everywhere = fs::read_to_string("/proc/sys/net/ipv4/conf/all/route_localnet");
+    ensure!(
+        everywhere.context("cannot read route_localnet")?.trim() == "0",
+        "net.ipv4.conf.all.route_localnet is on, so a guest could reach this machine's loopback; \
+         turn it on only for the interfaces that need it, or run nestvm in a network namespace"
+    );
+    set(&format!("ipv4/conf/{tap}/route_localnet"), "0")?;
+    // A guest could advertise itself as this machine's router. The kernel may lack IPv6.
+    match Path::new("/proc/sys/net/ipv6").exists() {
+        true => set(&format!("ipv6/conf/{tap}/disable_ipv6"), "1"),
+        false => Ok(()),
+    }
+}
+
+fn set(setting: &str, value: &str) -> Result<()> {
+    fs::write(format!("/proc/sys/net/{setting}"), value)
+        .with_context(|| format!("cannot set {setting}"))
 }
 
 pub fn raise_loopback() -> Result<()> {

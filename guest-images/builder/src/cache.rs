@@ -1,7 +1,8 @@
 //! The cache directory, whose entries appear whole or not at all.
 
 use std::env;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File, Permissions, TryLockError};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{self, Path, PathBuf};
 use std::process::Command;
 
@@ -95,6 +96,17 @@ impl Cache {
         fill: impl FnOnce(&Path, &Lock) -> Result<()>,
     ) -> Result<PathBuf> {
         make(self.root.join(name), &self.lock(name)?, fill)
+    }
+
+    /// Keeps other users out of the entries under `kind`, which may hold copies of private files.
+    pub(crate) fn close_to_others(&self, kind: &str) -> Result<()> {
+        let dir = self.root.join(kind);
+        files::create_dir(&dir)?;
+        let close = || match dir.metadata()?.mode() & 0o077 {
+            0 => Ok(()),
+            _ => fs::set_permissions(&dir, Permissions::from_mode(0o700)),
+        };
+        close().with_context(|| format!("cannot make {} private; set NESTVM_CACHE to a directory of your own", dir.display()))
     }
 
     /// A directory for the downloads of the entry `name`, whose lock covers it. It outlasts a

@@ -31,6 +31,7 @@ pub use kernel::{
 };
 pub use pages::PageSize;
 pub use programs::{InstallSet, check_guest_program, guest_qemu, install_set};
+pub use progress::set_quiet;
 pub use prune::{Pruning, prune};
 pub use release::Release;
 pub use root::{Freshness, RootImage, RootSource, Unpacking, blank_changes, root_image};

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use cpio::newc::{self, Builder};
@@ -20,7 +21,10 @@ const DIRECTORY: &str = "/nestvm";
 ///
 /// The paths in `plan` are the caller's; the stored plan names the copies and the devices.
 pub fn write_initrd(path: &Path, plan: &Plan, requests: &[Request]) -> io::Result<()> {
-    let mut out = BufWriter::new(File::create(path)?);
+    // It holds the command's variables, and perhaps copies of private files.
+    let mut private = File::options();
+    private.write(true).create(true).truncate(true).mode(0o600);
+    let mut out = BufWriter::new(private.open(path)?);
     io::copy(&mut File::open(&plan.initramfs)?, &mut out)?;
     append(&mut out, DIRECTORY, 0o040_700, 0, |_| Ok(()))?;
 

@@ -33,6 +33,10 @@ impl Network {
         self.address(u8::try_from(100 + level).unwrap_or(u8::MAX))
     }
 
+    pub fn contains(self, address: Ipv4Addr) -> bool {
+        address.octets().starts_with(&self.prefix)
+    }
+
     /// Differs between the stacks of one host, as the prefix does.
     pub fn tap_name(self) -> String {
         format!("nestvm{:02x}{:02x}", self.prefix[1], self.prefix[2])

@@ -1,8 +1,8 @@
 //! Temporary directories that even `kill -9` does not leave behind for long.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
@@ -10,7 +10,7 @@ use tempfile::TempDir;
 /// Locked for as long as its directory is in use. It holds a [`seal`].
 const LOCK: &str = ".nestvm-lock";
 
-/// Removed when dropped, or else when the next of its kind is made in the same place.
+/// Closed to other users. Removed when dropped, or else when the next of its kind is made in the same place.
 pub struct ScratchDir {
     directory: TempDir,
     /// Closed last, so that nobody else starts on the directory meanwhile.
@@ -20,7 +20,10 @@ pub struct ScratchDir {
 impl ScratchDir {
     pub fn create_in(parent: &Path, prefix: &str) -> io::Result<Self> {
         Self::remove_abandoned(parent, prefix);
-        let directory = tempfile::Builder::new().prefix(prefix).tempdir_in(parent)?;
+        let directory = tempfile::Builder::new()
+            .prefix(prefix)
+            .permissions(Permissions::from_mode(0o700))
+            .tempdir_in(parent)?;
         let mut lock = File::create_new(directory.path().join(LOCK))?;
         // Where it cannot be locked or written, the directory is never taken as abandoned.
         if lock.try_lock().is_ok() {
@@ -105,5 +108,6 @@ mod tests {
         drop(create());
         assert!(in_use.path().exists() && kept.exists() && namesake.exists());
         assert!(!abandoned.exists());
+        assert_eq!(kept.metadata().unwrap().mode() & 0o077, 0);
     }
 }

@@ -1,6 +1,7 @@
 //! What the deepest level is given: a root, disks, folders, a network and an environment.
 
 use std::ffi::{OsStr, OsString};
+use std::num::NonZeroU16;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -13,6 +14,7 @@ use nestvm_vmm::disk_file::{DiskFile, Unusable};
 use super::surroundings;
 use super::unpack::root_image;
 use crate::copies::split;
+use crate::host::Ports;
 use crate::stack::{Image, LaunchOptions};
 
 pub const HEADING: &str = "System, disks and network";
@@ -35,9 +37,12 @@ pub struct Args {
     /// Attach a raw image or a block device to the deepest level; may be repeated
     #[arg(long, value_name = "IMAGE[,ro][,raw][,direct]")]
     disk: Vec<OsString>,
-    /// Connect the deepest level to the host's network
+    /// Connect the deepest level to the host's network, but not to its loopback
     #[arg(long)]
     net: bool,
+    /// Let the guest reach this TCP port of the host's loopback, at its gateway's address; may be repeated, and implies --net
+    #[arg(long, value_name = "PORT", value_parser = host_port)]
+    host_port: Vec<u16>,
     #[command(flatten)]
     surroundings: surroundings::Args,
 }
@@ -52,6 +57,7 @@ impl Args {
         let mut words = Vec::from_iter(self.rootfs.iter().map(|root| disk("--rootfs", root)));
         words.extend(self.disk.iter().map(|each| disk("--disk", each)));
         words.extend(self.net.then(|| "--net".into()));
+        words.extend(self.host_port.iter().map(|it| format!("--host-port {it}")));
         words.extend(self.image.iter().map(|image| disk("--image", image)));
         let guests_part = |share: &OsString| {
             let text = share.to_string_lossy();
@@ -117,12 +123,20 @@ impl Args {
         Ok(LaunchOptions {
             disks,
             root: self.rootfs.as_ref().map(|_| Root::Mount),
-            network: self.net.then(Vec::new),
+            network: (self.net || !self.host_port.is_empty()).then(|| Ports {
+                on_loopback: self.host_port.clone(),
+                ..Default::default()
+            }),
             shares: shares(&self.share)?,
             surroundings: self.surroundings.read()?,
             ..Default::default()
         })
     }
+}
+
+fn host_port(text: &str) -> Result<u16, &'static str> {
+    let port = text.parse().map(NonZeroU16::get);
+    port.or(Err("write one TCP port from 1 to 65535, as in 5432, and repeat the option for more"))
 }
 
 fn same_file(a: &Path, b: &Path) -> bool {

@@ -50,8 +50,8 @@ pub struct Args {
     /// Apply this after the series; may be repeated
     #[arg(long, value_name = "FILE")]
     patch: Vec<PathBuf>,
-    /// Add options: ftrace, perf, gdb, or a fragment of a .config; may be repeated
-    #[arg(long, alias = "config", value_name = "ftrace|perf|FILE")]
+    /// Add options: ftrace, perf, gdb, debug, or a fragment of a .config; may be repeated
+    #[arg(long, alias = "config", value_name = "ftrace|perf|debug|FILE")]
     kconfig: Vec<Kconfig>,
     /// Print JSON
     #[arg(long)]

@@ -19,11 +19,12 @@ mod work;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use anyhow::Result;
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 
 use crate::host::ServeFolder;
-use crate::progress;
 use crate::stop::{self, Stop};
+use crate::{arguments, progress};
 
 /// Launches stacks of nested guests on arm64 KVM, and measures what each level costs.
 ///
@@ -60,14 +61,37 @@ enum Command {
 
 /// Runs the `nestvm` command on this process's arguments.
 pub fn main() -> ExitCode {
-    let command = match Command::try_parse() {
-        Ok(command) => command,
+    let matches = match Command::command().try_get_matches_from(arguments::given()) {
+        Ok(matches) => matches,
         Err(error) => {
             let _ = error.print();
             return ExitCode::from(if error.use_stderr() { stop::FAILURE } else { 0 });
         }
     };
-    let outcome = match command {
+    ExitCode::from(execute(&matches).unwrap_or_else(|error| {
+        if !matches!(error.downcast_ref(), Some(Stop::OutputClosed)) {
+            progress::say(format_args!("{error:#}"));
+        }
+        stop::exit_status(&error)
+    }))
+}
+
+/// Acts on the options that mean the same for every command that has them.
+fn heed_common_options(matches: &ArgMatches) -> Result<()> {
+    if let Some((_, inner)) = matches.subcommand() {
+        return heed_common_options(inner);
+    }
+    nestvm_images::set_quiet(matches!(matches.try_get_one("quiet"), Ok(Some(true))));
+    match &surroundings::with_values(matches)[..] {
+        [] => Ok(()),
+        variables => arguments::conceal(variables),
+    }
+}
+
+/// Returns the exit status.
+fn execute(matches: &ArgMatches) -> Result<u8> {
+    heed_common_options(matches)?;
+    match Command::from_arg_matches(matches)? {
         Command::Doctor(args) => doctor::execute(&args).map(|()| 0),
         Command::Images(command) => images::execute(command).map(|()| 0),
         Command::Manuals(args) => manuals::execute(&args, Command::command()).map(|()| 0),
@@ -79,11 +103,5 @@ pub fn main() -> ExitCode {
         Command::Profile(args) => profile::execute(args).map(|()| 0),
         Command::Top(args) => top::execute(&args).map(|()| 0),
         Command::Check(command) => check::execute(command),
-    };
-    ExitCode::from(outcome.unwrap_or_else(|error| {
-        if !matches!(error.downcast_ref(), Some(Stop::OutputClosed)) {
-            progress::say(format_args!("{error:#}"));
-        }
-        stop::exit_status(&error)
-    }))
+    }
 }

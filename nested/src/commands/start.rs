@@ -82,7 +82,7 @@ impl Args {
             // All at once, so that a port given twice is refused too.
             let listeners = self.publish.iter().map(Publish::listen);
             listeners.collect::<Result<Vec<_>>>()?;
-            options.network = Some(self.publish.clone());
+            options.network.get_or_insert_default().published = self.publish.clone();
         }
         options.debugged_level = self.gdb.map(|gdb| gdb.level.unwrap_or(depth));
         // A share's files have the host's times, which make would take for the future.
@@ -118,7 +118,7 @@ impl Checked {
                 (launch.progress).warn("--variant is ignored: at depth 0 nestvm starts no guest");
             }
         }
-        for Publish { host, guest_port } in &launch.host.published {
+        for Publish { host, guest_port } in &launch.host.ports.published {
             (launch.progress).say(format_args!("{host} leads to port {guest_port}"));
         }
         if !self.copies.is_empty() {

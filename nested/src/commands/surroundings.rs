@@ -45,6 +45,12 @@ impl Args {
     }
 }
 
+/// Each `NAME=VALUE` that a command line gives to `--env`.
+pub fn with_values(matches: &clap::ArgMatches) -> Vec<&OsStr> {
+    let given = matches.try_get_raw("env").into_iter().flatten().flatten();
+    given.filter(|each| name(each) != *each).collect()
+}
+
 fn name(argument: &OsStr) -> &OsStr {
     OsStr::from_bytes(
         argument

@@ -11,14 +11,16 @@ use nestvm_protocol::{
 };
 
 use super::monitor::{DISK_NODE, LINK_PORT};
-use super::publish::Publish;
 use super::reach::{Host, Reach};
 use super::startup::{EmulatedMachine, EmulatorClock, Startup};
 
 pub const QEMU: &str = "qemu-system-aarch64";
-/// The descriptors that the emulator inherits: its console's input, and a socket for each share.
+/// The descriptors that the emulator inherits: its console's input, the way to the network's filter
+/// and back, and a socket for each share.
 pub const KEYBOARD_FD: RawFd = 3;
-pub const FIRST_SHARE_FD: RawFd = 4;
+pub const FRAMES_FD: RawFd = 4;
+pub const FILTERED_FRAMES_FD: RawFd = 5;
+pub const FIRST_SHARE_FD: RawFd = 6;
 /// The first release with FEAT_NV2.
 const OLDEST_MAJOR_VERSION: u32 = 9;
 
@@ -118,7 +120,7 @@ fn attach(startup: &Startup, command: &mut Command) {
     let attachments = &startup.plan.attachments;
     if !attachments.disks.is_empty() {
         command.args(["-chardev", "socket,id=monitor,fd=1"]);
-        command.args(["-mon", "monitor,mode=control"]);
+        command.args(["-qmp", "chardev:monitor"]);
     }
     for (index, disk) in attachments.disks.iter().enumerate() {
         let is_device = disk.path.metadata().is_ok_and(|found| !found.is_file());
@@ -150,19 +152,6 @@ fn attach(startup: &Startup, command: &mut Command) {
             "-device",
             &format!("virtserialport,chardev=share{port},nr={port}"),
         ]);
-    }
-    if let Some(network) = attachments.network {
-        let forward = |port: &Publish| {
-            format!(
-                ",hostfwd=tcp:{}-{}:{}",
-                port.host,
-                network.deepest(),
-                port.guest_port
-            )
-        };
-        let forwards: String = startup.published.iter().map(forward).collect();
-        command.args(["-netdev", &format!("user,id=net,ipv6=off{forwards}")]);
-        command.args(["-device", "virtio-net-pci,netdev=net,romfile="]);
     }
 }
 

@@ -23,10 +23,11 @@ use rustix::process::{
 
 use super::folders::FolderServer;
 use super::monitor::Monitor;
+use super::relay::Relays;
 use super::remote::{self, Remote};
 use super::slurm::{self, Needs};
 use super::startup::{EmulatedMachine, EmulatorClock, Startup};
-use super::{emulator, kvm};
+use super::{emulator, kvm, user_network};
 
 const ERRORS: &str = "errors";
 const INITRD: &str = "initrd";
@@ -45,6 +46,7 @@ pub struct HostProcess {
     servers: Vec<FolderServer>,
     /// The link, if it leads to a cluster's job.
     job: Option<UnixStream>,
+    _relays: Option<Relays>,
     _directory: ScratchDir,
 }
 
@@ -111,6 +113,15 @@ impl HostProcess {
             });
             keyboard = Some(writer);
         }
+        let relays = match (attachments.network, &startup.emulated) {
+            (None, _) => None,
+            (Some(network), None) => Some(startup.ports.relay(network)?),
+            (Some(network), Some(_)) => {
+                let (relays, ends) = user_network::attach(&mut command, network, &startup.ports)?;
+                inherited.extend(ends);
+                Some(relays)
+            }
+        };
         command.fd_mappings(inherited)?;
         // In a group of its own, it misses Ctrl-C, so nestvm can say what was interrupted.
         command
@@ -136,6 +147,7 @@ impl HostProcess {
                 .transpose()?,
             may_oversleep: startup.reach.remote.is_none()
                 && (startup.emulated.as_ref()).is_some_and(emulator::may_oversleep),
+            _relays: relays,
             _directory: directory,
         };
         if let Some(mut input) = start.input {
@@ -212,10 +224,6 @@ fn here(
             answers_on_stdout: false,
             input: None,
         });
-    }
-    if let Some(network) = startup.plan.attachments.network {
-        let mut ports = startup.published.iter();
-        ports.try_for_each(|port| port.relay_to(network.deepest()))?;
     }
     // The agent's VMM then becomes our child when the agent dies, and can be waited for.
     set_child_subreaper(Some(getpid()))?;

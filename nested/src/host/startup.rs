@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use nestvm_protocol::{LevelConfig, Plan, Share};
 
 use super::cpu::Cpu;
-use super::publish::Publish;
+use super::ports::Ports;
 use super::reach::Reach;
 
 pub struct Startup {
@@ -14,7 +14,7 @@ pub struct Startup {
     /// `None` if the host is real.
     pub emulated: Option<EmulatedMachine>,
     pub agent: PathBuf,
-    pub published: Vec<Publish>,
+    pub ports: Ports,
     /// The shares that nestvm serves to the emulator.
     pub served: Vec<Share>,
 }

@@ -28,10 +28,26 @@ pub struct Home {
     directory: PathBuf,
 }
 
-/// The sole right to start, change or remove a stack. Its holder loses it by asking for
-/// [`Home::keeper`] or [`Home::state`], since any close of the file ends a POSIX lock.
+/// The sole right to run a stack. Its holder loses it by asking for [`Home::keeper`] or a status,
+/// since any close of the file ends a POSIX lock.
 pub struct Claim {
     _lock: File,
+}
+
+/// While it is held, no stack gains a keeper, is given up by one, or is removed. It is held only
+/// for moments.
+pub struct Turn<'a> {
+    home: &'a Home,
+    _lock: File,
+}
+
+/// A stack, as it was at one moment.
+pub struct Status {
+    pub state: State,
+    /// Why it has ended unasked.
+    pub cause: Option<String>,
+    pub keeper: Option<Pid>,
+    pub record: Option<Record>,
 }
 
 fn stacks() -> Result<PathBuf> {
@@ -88,17 +104,33 @@ impl Home {
         self.directory.join(LOCK).exists()
     }
 
-    pub fn ensure_exists(&self) -> Result<()> {
-        ensure!(
-            self.exists(),
-            "there is no stack {}; `nestvm ps` lists them",
-            self.name
-        );
-        Ok(())
+    fn absence(&self) -> String {
+        format!("there is no stack {}; `nestvm ps` lists them", self.name)
+    }
+
+    fn cannot_write(&self) -> String {
+        let directory = self.directory.display();
+        format!("cannot write to {directory}; NESTVM_STATE chooses another place")
+    }
+
+    /// Waits for it.
+    pub fn turn(&self) -> Result<Turn<'_>> {
+        // A lock in the stack's own directory would go with that.
+        let stacks = stacks()?;
+        let take = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(&stacks)?;
+            let lock = File::open(&stacks)?;
+            lock.lock().map(|()| lock)
+        };
+        Ok(Turn {
+            home: self,
+            _lock: take().with_context(|| self.cannot_write())?,
+        })
     }
 
     pub fn claim(&self) -> Result<Claim> {
         let Self { name, directory } = self;
+        let _turn = self.turn()?;
         // Removing the stack would take along whatever is there.
         ensure!(
             self.exists() || fs::read_dir(directory).map_or(0, Iterator::count) == 0,
@@ -116,18 +148,23 @@ impl Home {
                 .create(true)
                 .open(directory.join(LOCK))
         };
-        let lock = open().with_context(|| {
-            format!(
-                "cannot write to {}; NESTVM_STATE chooses another place",
-                directory.display()
-            )
-        })?;
-        if fcntl_lock(&lock, FlockOperation::NonBlockingLockExclusive).is_err()
-            || lock.metadata()?.nlink() == 0
-        {
+        let lock = open().with_context(|| self.cannot_write())?;
+        if fcntl_lock(&lock, FlockOperation::NonBlockingLockExclusive).is_err() {
             bail!("{name} is up already; use `nestvm exec {name}`, or `nestvm down {name}` first");
         }
+        // A keeper that was killed has left a record that would now pass for this one's.
+        if let Some(mut record) = self.record()?.filter(|it| it.state == State::Running) {
+            (record.state, record.cause) = record.unkept_state();
+            self.write(&record)?;
+        }
         Ok(Claim { _lock: lock })
+    }
+
+    /// Gives the stack up, and records how it ended.
+    pub fn release(&self, claim: Claim, record: &Record) -> Result<()> {
+        let _turn = self.turn()?;
+        drop(claim);
+        self.write(record)
     }
 
     /// The process that has the claim.
@@ -138,24 +175,19 @@ impl Home {
             .pid
     }
 
-    /// With the cause, if it has ended unasked.
-    pub fn state(&self) -> (State, Option<String>) {
-        match (self.keeper(), self.record()) {
-            (_, Err(error)) => (State::Damaged, Some(format!("{error:#}"))),
-            (Some(_), Ok(Some(record))) if record.state == State::Running => (State::Running, None),
-            (Some(_), Ok(_)) => (State::Starting, None),
-            (None, Ok(Some(record))) => record.unkept_state(),
-            (None, Ok(None)) => (
-                State::Crashed,
-                Some("it was interrupted before it booted".into()),
-            ),
-        }
+    /// It is an error if there is no such stack.
+    pub fn status(&self) -> Result<Status> {
+        ensure!(self.exists(), self.absence());
+        self.turn()?.status().with_context(|| self.absence())
     }
 
     pub fn record(&self) -> Result<Option<Record>> {
         let path = self.directory.join(RECORD);
-        let read = || Record::parse(&input::text(&path, MAX_RECORD_KIB)?);
-        path.exists().then(read).transpose().with_context(|| {
+        let record = match input::text(&path, MAX_RECORD_KIB) {
+            Err(_) if !path.exists() => return Ok(None),
+            text => text.and_then(|text| Record::parse(&text)),
+        };
+        record.map(Some).with_context(|| {
             format!(
                 "cannot use {} (`nestvm down --remove {}` deletes the stack)",
                 path.display(),
@@ -165,20 +197,13 @@ impl Home {
     }
 
     pub fn existing_record(&self) -> Result<Record> {
-        self.ensure_exists()?;
+        ensure!(self.exists(), self.absence());
         self.record()?
             .with_context(|| format!("{} has not booted", self.name))
     }
 
     pub fn write(&self, record: &Record) -> Result<()> {
         OutputFile::new(&self.directory.join(RECORD))?.write(&output::json(record)?)
-    }
-
-    pub fn remove(&self, _: &Claim) -> Result<()> {
-        // A record must not outlast its disks.
-        let _ = fs::remove_file(self.directory.join(RECORD));
-        fs::remove_dir_all(&self.directory)
-            .with_context(|| format!("cannot remove {}", self.directory.display()))
     }
 
     pub fn image(&self, kept: &KeptImage) -> Image {
@@ -210,5 +235,37 @@ impl Home {
     fn at_socket<T>(&self, open: impl Fn(&Path) -> io::Result<T>) -> io::Result<T> {
         let directory = File::open(&self.directory)?;
         open(format!("/proc/self/fd/{}/{SOCKET}", directory.as_raw_fd()).as_ref())
+    }
+}
+
+impl Turn<'_> {
+    /// `None` if there is no such stack.
+    pub fn status(&self) -> Option<Status> {
+        let home = self.home;
+        let (keeper, record) = (home.keeper(), home.record());
+        let (state, cause) = match (keeper, &record) {
+            (_, Err(error)) => (State::Damaged, Some(format!("{error:#}"))),
+            (Some(_), Ok(Some(record))) if record.state == State::Running => (State::Running, None),
+            (Some(_), Ok(_)) => (State::Starting, None),
+            (None, Ok(Some(record))) => record.unkept_state(),
+            (None, Ok(None)) => (
+                State::Crashed,
+                Some("it was interrupted before it booted".into()),
+            ),
+        };
+        home.exists().then(|| Status {
+            state,
+            cause,
+            keeper,
+            record: record.ok().flatten(),
+        })
+    }
+
+    /// The stack must have no keeper but the caller.
+    pub fn remove(&self) -> Result<()> {
+        let directory = &self.home.directory;
+        // A record must not outlast its disks.
+        let _ = fs::remove_file(directory.join(RECORD));
+        fs::remove_dir_all(directory).with_context(|| format!("cannot remove {}", directory.display()))
     }
 }

@@ -101,7 +101,7 @@ impl Record {
     }
 
     /// The state of a stack that has no keeper, and why.
-    pub fn unkept_state(self) -> (State, Option<String>) {
+    pub fn unkept_state(&self) -> (State, Option<String>) {
         match self.state {
             State::Starting | State::Running if self.boot_id != boot_id() => {
                 (State::Rebooted, Some("this machine has rebooted".into()))
@@ -109,7 +109,7 @@ impl Record {
             State::Starting | State::Running => {
                 (State::Crashed, Some("its keeper was killed".into()))
             }
-            ended => (ended, self.cause),
+            ended => (ended, self.cause.clone()),
         }
     }
 

@@ -5,15 +5,16 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
 use nestvm_protocol::Event;
 use rustix::process::Pid;
 
-use super::home::Home;
+use super::home::{Home, Status};
 use super::name::Name;
 use super::record::State;
+use crate::arguments;
 use crate::progress::printable;
 use crate::stack::values::{Depth, Timeout};
 use crate::stack::{Conversation, Heard, Line};
@@ -34,9 +35,9 @@ impl Session {
     /// Call this before the command has had any effect: it may start the command afresh.
     pub fn open(name: &Name, level: Option<Depth>) -> Result<Self> {
         let home = Home::of(name)?;
-        home.ensure_exists()?;
-        let Some(keeper) = home.keeper().filter(|_| home.state().0 == State::Running) else {
-            return Err(not_running(&home));
+        let status = home.status()?;
+        let Some(keeper) = status.keeper.filter(|_| status.state == State::Running) else {
+            return Err(not_running(name, status));
         };
         become_build_of(keeper)?;
         let level = home.existing_record()?.level(level)?;
@@ -67,14 +68,13 @@ fn become_build_of(keeper: Pid) -> Result<()> {
     }
     let error = Command::new(program)
         .arg0("nestvm")
-        .args(env::args_os().skip(1))
+        .args(&arguments::given()[1..])
         .exec();
     Err(error).context("another build of nestvm started this stack; take it down and up again")
 }
 
-fn not_running(home: &Home) -> anyhow::Error {
-    let name = home.name();
-    match home.state() {
+fn not_running(name: &Name, status: Status) -> anyhow::Error {
+    match (status.state, status.cause) {
         (State::Starting, _) => anyhow!("{name} is still starting; wait for `nestvm up` to return"),
         (_, cause) => {
             let cause = cause.map(|cause| format!(": {}", printable(&cause)));
@@ -104,9 +104,11 @@ impl Conversation for Session {
             }
             Heard::Hangup => {
                 thread::sleep(LAST_WORDS);
-                match self.home.state().0 {
-                    State::Running => bail!("L{level} ended the session"),
-                    _ => Err(not_running(&self.home)),
+                let name = self.home.name();
+                match self.home.turn()?.status() {
+                    None => bail!("{name} has been taken down"),
+                    Some(status) if status.state == State::Running => bail!("L{level} ended the session"),
+                    Some(status) => Err(not_running(name, status)),
                 }
             }
         }

@@ -10,7 +10,7 @@ use nestvm_protocol::check::FpCheck;
 use nestvm_protocol::{Caching, Disk, Root, ScratchDir, Share, Surroundings};
 
 use super::layout::Level;
-use crate::host::{EmulatorClock, Publish, Startup};
+use crate::host::{EmulatorClock, Ports, Startup};
 use crate::progress::Progress;
 use crate::variant::Variant;
 use crate::workload::WorkloadRequirements;
@@ -27,7 +27,7 @@ pub struct LaunchOptions {
     pub disks: Vec<Disk>,
     pub root: Option<Root>,
     /// If set, the stack has a network, with these ports.
-    pub network: Option<Vec<Publish>>,
+    pub network: Option<Ports>,
     pub check: Option<FpCheck>,
     pub image: Option<Image>,
     pub image_caching: Caching,

@@ -265,7 +265,7 @@ impl Launcher {
                 },
                 emulated,
                 agent: userland.agent,
-                published: options.network.clone().unwrap_or_default(),
+                ports: options.network.clone().unwrap_or_default(),
                 served,
             },
             levels,

@@ -36,6 +36,7 @@ impl Tree {
         name: &str,
         populate: impl FnOnce(&Path, &Lock) -> Result<()>,
     ) -> Result<Self> {
+        cache.close_to_others("trees")?;
         let name = format!("trees/{name}");
         let dir = cache.entry(&name, |dir, lock| populate(&dir.join("linux"), lock))?;
         let lock = cache.lock(&name)?;

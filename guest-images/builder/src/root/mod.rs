@@ -70,6 +70,7 @@ fn obtain(
             ..Default::default()
         });
     }
+    cache.close_to_others("roots")?;
     let name = format!("roots/{}", identity(&source.origin)?);
     let fill = |dir: &Path, lock: &Lock| {
         let title = source.to_string();

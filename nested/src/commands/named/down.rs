@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::io::Errno;
-use rustix::process::{Signal, kill_process};
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::named::{Home, Name, State};
 use crate::progress;
@@ -29,31 +29,35 @@ pub struct Args {
 
 pub fn execute(args: &Args) -> Result<()> {
     let (name, home) = (&args.name, Home::of(&args.name)?);
-    home.ensure_exists()?;
-    let was_running = home.state().0 == State::Running;
+    let before = home.status()?;
+    let end = |signal, limit| before.keeper.map_or(Ok(true), |keeper| end(&home, keeper, signal, limit));
     let has_ended = match args.force {
-        true => end(&home, Signal::QUIT, FORCED_LIMIT)? || end(&home, Signal::KILL, FORCED_LIMIT)?,
-        false => end(&home, Signal::TERM, ORDERLY_LIMIT)?,
+        true => end(Signal::QUIT, FORCED_LIMIT)? || end(Signal::KILL, FORCED_LIMIT)?,
+        false => end(Signal::TERM, ORDERLY_LIMIT)?,
     };
     ensure!(
         has_ended,
         "{name} does not shut down; `nestvm down --force {name}` ends it"
     );
 
-    let last_state = home.state();
-    let claim = home.claim()?;
-    if let (State::Crashed, cause) = last_state
-        && was_running
-        && !args.force
-    {
+    let turn = home.turn()?;
+    // Another `down` may have finished the work.
+    let Some(after) = turn.status() else {
+        return Ok(());
+    };
+    ensure!(
+        after.keeper.is_none(),
+        "{name} went down, but another `nestvm up` has started it again; repeat this command to end that one"
+    );
+    if (before.state, after.state) == (State::Running, State::Crashed) && !args.force {
         bail!(
             "{name} crashed as it shut down: {}",
-            cause.unwrap_or_default()
+            after.cause.unwrap_or_default()
         );
     }
     let record = if args.remove { None } else { home.record()? };
     let Some(mut record) = record.filter(|record| record.image.is_some()) else {
-        return home.remove(&claim);
+        return turn.remove();
     };
     (record.state, record.cause) = (State::Stopped, None);
     home.write(&record)?;
@@ -64,10 +68,7 @@ pub fn execute(args: &Args) -> Result<()> {
 }
 
 /// Returns whether the keeper has ended.
-fn end(home: &Home, signal: Signal, limit: Duration) -> Result<bool> {
-    let Some(keeper) = home.keeper() else {
-        return Ok(true);
-    };
+fn end(home: &Home, keeper: Pid, signal: Signal, limit: Duration) -> Result<bool> {
     match kill_process(keeper, signal) {
         Ok(()) | Err(Errno::SRCH) => {}
         Err(error) => return Err(error).context("cannot reach the stack's keeper"),

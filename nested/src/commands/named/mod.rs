@@ -3,6 +3,7 @@
 mod cp;
 mod down;
 mod exec;
+mod keep;
 mod logs;
 mod ps;
 mod up;
@@ -25,7 +26,10 @@ pub enum Command {
     Down(down::Args),
     /// The process that `up` leaves behind
     #[command(hide = true)]
-    Keep(Box<up::Args>),
+    Keep {
+        /// Only for those who list processes
+        name: String,
+    },
 }
 
 /// Returns the exit status.
@@ -37,6 +41,6 @@ pub fn execute(command: Command) -> Result<u8> {
         Command::Logs(args) => logs::execute(&args).map(|()| 0),
         Command::Ps(args) => ps::execute(&args).map(|()| 0),
         Command::Down(args) => down::execute(&args).map(|()| 0),
-        Command::Keep(args) => up::keep(*args).map(|()| 0),
+        Command::Keep { .. } => keep::execute().map(|()| 0),
     }
 }

@@ -7,7 +7,7 @@ use comfy_table::{Table, presets};
 use indicatif::HumanDuration;
 use serde::Serialize;
 
-use crate::named::{Home, State};
+use crate::named::{Home, State, Status};
 use crate::output;
 use crate::progress::printable;
 
@@ -34,21 +34,23 @@ struct Row {
 }
 
 pub fn execute(args: &Args) -> Result<()> {
-    let rows: Vec<_> = Home::all()?.iter().map(row).collect();
+    let mut rows = Vec::new();
+    for home in Home::all()? {
+        rows.extend(home.turn()?.status().map(|status| row(&home, status)));
+    }
     output::print(match args.json {
         true => output::json(&rows)?,
         false => table(&rows),
     })
 }
 
-fn row(home: &Home) -> Row {
-    let (state, cause) = home.state();
-    let record = home.record().ok().flatten();
+fn row(home: &Home, status: Status) -> Row {
+    let record = status.record;
     Row {
         name: home.name().to_string(),
-        state,
-        cause,
-        pid: home.keeper().map(|pid| pid.as_raw_pid()),
+        state: status.state,
+        cause: status.cause,
+        pid: status.keeper.map(|pid| pid.as_raw_pid()),
         depth: record.as_ref().map(|record| record.depth),
         started: record.as_ref().map(|record| record.started),
         host: record.as_ref().map(|record| record.host.clone()),
