@@ -135,3 +135,35 @@ fn every_device_works_on_pci() {
 fn every_device_works_on_a_host_with_larger_pages_than_its_guest() {
     assert_devices_work(&debians_16k_kernel(), "--enable-pci", "pci0000:00");
 }
+
+#[test]
+fn vhost_fails_a_malformed_ring_leaves_one_that_is_off_and_follows_loans() {
+    let tests = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/stacks");
+    let script = [
+        include_str!("snapshot/host.sh"),
+        include_str!("fleet/host.sh"),
+        include_str!("devices/vhost.sh"),
+    ];
+    let printed = emulated("run --depth 0 --memory 1G")
+        .copy(arm64_build("nestvm-test-client"), "/bin/client")
+        .copy(image("kernel"), "Image")
+        .copy(image("initramfs"), "initramfs")
+        .copy(tests.join("snapshot/guest.sh"), "guest.sh")
+        .copy(tests.join("fleet/shell.sh"), "shell.sh")
+        .copy(tests.join("devices/driver.sh"), "driver.sh")
+        .script(&script.concat())
+        .text();
+    // The status is f while the device runs, and 4f when it needs a reset.
+    let expected = [
+        "a writable frame: 4f 0",
+        "a frame after a reset: f 1",
+        "a frame under a loan: f 1",
+        "under a loan at a high address: f 1",
+        "a packet: f 1",
+        "a packet on a ring that is off: f 0",
+        "a writable packet: 4f 0",
+        "lines of metrics that count frames: 0",
+        "warnings: 2",
+    ];
+    assert_eq!(Vec::from_iter(printed.lines()), expected);
+}

@@ -75,6 +75,13 @@ fn lent_drives_keep_their_limits_across_a_snapshot_and_stop_when_their_lender_di
     at_l0(1, include_str!("snapshot/lent.sh"));
 }
 
+/// Only hardware keeps the TLB entry through which a nested guest would write unlogged.
+#[test]
+fn a_diff_empties_the_shadow_stage_2_tables_and_its_files_are_private() {
+    let printed = at_l0(1, include_str!("snapshot/log.sh"));
+    assert_eq!(printed, "0\n1\n1\n600\n600\n600\n");
+}
+
 #[test]
 fn a_nested_guest_resumes_in_its_own_memory_on_a_kernel_without_the_series() {
     let script = include_str!("snapshot/undisturbed.sh");

@@ -38,6 +38,8 @@ mod memory;
 mod metrics;
 mod mmds;
 mod output;
+mod page_tables;
+mod private;
 mod random;
 mod resources;
 mod seccomp;

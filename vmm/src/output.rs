@@ -40,7 +40,7 @@ pub fn standard_output() -> io::Result<File> {
 
 /// Opens a file or a FIFO. Opening it for reading too means that a FIFO needs no reader yet.
 pub fn open_stream(path: &Path) -> anyhow::Result<File> {
-    let mut options = File::options();
+    let mut options = crate::private::file();
     options.read(true).append(true).create(true);
     let file = options.custom_flags(libc::O_NONBLOCK).open(path);
     file.with_context(|| format!("cannot open {}", path.display()))

@@ -1,6 +1,6 @@
 //! Listening Unix sockets.
 
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -9,6 +9,7 @@ use std::{fs, io};
 use anyhow::{Context, Result, ensure};
 
 use crate::events::EventSet;
+use crate::private;
 
 /// Linux's `sun_path`, less the final NUL.
 const MAX_PATH_LEN: usize = 107;
@@ -26,8 +27,7 @@ impl Listener {
 
     /// Replaces a socket that an earlier process has left behind, and nothing else.
     pub fn bind(path: &Path) -> Result<Self> {
-        let listen = || check_length(path).and_then(|()| UnixListener::bind(path));
-        let socket = match listen() {
+        let socket = match listen(path) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
                 // Or two VMMs could both find it dead, and the second remove the first's.
                 let lock = is_dead_socket(path)
@@ -38,12 +38,11 @@ impl Listener {
                     "{} exists already, and is in use or is no socket; choose another path",
                     path.display()
                 );
-                fs::remove_file(path).and_then(|()| listen())
+                fs::remove_file(path).and_then(|()| listen(path))
             }
             result => result,
         };
         let socket = socket.with_context(|| format!("cannot listen on {}", path.display()))?;
-        socket.set_nonblocking(true)?;
         Ok(Self {
             socket,
             path: path.to_owned(),
@@ -107,13 +106,27 @@ fn check_length(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Connects without blocking: a listener whose queue is full counts as absent.
-pub fn dial(path: &Path) -> io::Result<UnixStream> {
+fn socket_for(path: &Path) -> io::Result<(socket2::Socket, socket2::SockAddr)> {
     check_length(path)?;
     let kind = socket2::Type::from(libc::SOCK_STREAM | libc::SOCK_NONBLOCK);
     let socket = socket2::Socket::new(socket2::Domain::UNIX, kind, None)?;
-    socket.connect(&socket2::SockAddr::unix(path)?)?;
-    Ok(std::os::fd::OwnedFd::from(socket).into())
+    Ok((socket, socket2::SockAddr::unix(path)?))
+}
+
+fn listen(path: &Path) -> io::Result<UnixListener> {
+    let (socket, address) = socket_for(path)?;
+    // Linux gives the file the socket's mode, so it is never open to others.
+    rustix::fs::fchmod(&socket, private::MODE.into())?;
+    socket.bind(&address)?;
+    socket.listen(libc::SOMAXCONN)?;
+    Ok(OwnedFd::from(socket).into())
+}
+
+/// Connects without blocking: a listener whose queue is full counts as absent.
+pub fn dial(path: &Path) -> io::Result<UnixStream> {
+    let (socket, address) = socket_for(path)?;
+    socket.connect(&address)?;
+    Ok(OwnedFd::from(socket).into())
 }
 
 #[cfg(test)]

@@ -24,7 +24,10 @@ impl Api {
     pub fn listen(path: &Path, max_body_len: usize, events: &mut EventLoop) -> Result<Self> {
         let listener = Listener::bind(path).context("--api-sock")?;
         let server = events.add(|watcher| Server::new(listener, max_body_len, watcher));
-        Ok(Self(server.context("cannot watch the API's socket")?))
+        let server = server.context("cannot watch the API's socket")?;
+        // Firecracker's tests wait for these very words.
+        log::info!("API server started.");
+        Ok(Self(server))
     }
 
     /// Leaves the socket's file behind at exit, as Firecracker does.

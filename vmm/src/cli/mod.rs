@@ -25,6 +25,8 @@ use crate::seccomp::{self, CustomFilters};
 use crate::{end_report, logger, mmds, snapshot, terminal};
 use arguments::Arguments;
 
+const OWN_VERSION: &str = env!("CARGO_PKG_VERSION");
+
 const FAILURE: u8 = 1;
 const BAD_LOG_LEVEL: u8 = 152;
 const BAD_ARGUMENTS: u8 = 153;
@@ -64,8 +66,7 @@ fn fail(error: &anyhow::Error, code: u8) -> ExitCode {
 
 fn run(arguments: &Arguments) -> Result<()> {
     let text = if arguments.version {
-        let own = env!("CARGO_PKG_VERSION");
-        format!("Firecracker v{FIRECRACKER_VERSION}\nnestvm-vmm {own}")
+        format!("Firecracker v{FIRECRACKER_VERSION}\nnestvm-vmm {OWN_VERSION}")
     } else if arguments.snapshot_version {
         format!("v{}", snapshot::VERSION)
     } else if let Some(path) = &arguments.describe_snapshot {
@@ -84,6 +85,10 @@ fn serve(arguments: &Arguments) -> Result<Ending> {
     process::handle_fatal_errors().context("cannot handle signals")?;
     logger::install(&arguments.id)?;
     logger::configure(&arguments.logger())?;
+    if logger::has_own_file() {
+        // Firecracker's tests wait for the first two words.
+        log::info!("Running Firecracker v{FIRECRACKER_VERSION} (nestvm-vmm {OWN_VERSION})");
+    }
     if !arguments.no_seccomp {
         let read = |path: &Path| {
             CustomFilters::read(path)

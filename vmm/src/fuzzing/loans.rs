@@ -43,7 +43,7 @@ pub fn loan_pages(choices: &mut Choices) -> bool {
             }
             1 => {
                 let register =
-                    8 * choices.below(loans::ROUTES / 8 + 3) + choices.pick(&[0, 0, 0, 1]);
+                    8 * choices.below(loans::DRAINING / 8 + 2) + choices.pick(&[0, 0, 0, 1]);
                 let address = Guest::loan_register(page, register);
                 driver
                     .guest

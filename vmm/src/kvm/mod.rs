@@ -6,6 +6,7 @@ pub mod host;
 pub mod nv2;
 mod routes;
 mod running;
+mod skip;
 mod threads;
 mod vcpu;
 mod vcpu_extras;

@@ -225,6 +225,7 @@ impl RunningVm {
             !config.nested.el2 || self.gic.can_save_el2(),
             "this host's KVM cannot save a guest hypervisor's GIC; that takes Linux 6.17 or later"
         );
+        self.vm.provide_ram()?;
         let (ram, run) = (&self.vm.ram, run_id(&self.vm.ram)?);
         let destination = Destination::create(config, order, &self.saved_runs, ram.mapped_file())?;
         if self.saved_runs.last().is_some_and(|last| *last != run) {
@@ -256,10 +257,7 @@ impl RunningVm {
         let written = unsafe { ram.freeze(!order.is_diff) }.and_then(|frozen| {
             destination.write(config, self.inventory.transport, machine, &frozen, diff)
         });
-        self.witnesses = written.inspect_err(|_| {
-            // The next attempt must hold them too.
-            (changes.iter().cloned()).for_each(|range| ram.changes.note(range));
-        })?;
+        self.witnesses = written.inspect_err(|_| ram.changes.put_back(&changes))?;
         self.saved_runs = vec![run];
         Ok(())
     }
@@ -272,6 +270,7 @@ impl RunningVm {
 
     pub fn resume(&mut self, events: &EventLoop) -> Result<()> {
         if self.is_paused() {
+            self.vm.provide_ram()?;
             randomise(&self.vm.ram, layout::RUN_ID)?;
         }
         if self.is_new_generation {

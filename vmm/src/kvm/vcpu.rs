@@ -29,16 +29,15 @@ const KVM_EXIT_ARM_LDST64B: u32 = 42;
 /// The nestvm series' own.
 const KVM_EXIT_ARM_ITS_ROUTE: u32 = 0x4e56;
 
-const INSTRUCTION_BYTES: u64 = 4;
 const UNDECODABLE: &str =
     "the guest accessed an address outside RAM with an instruction that KVM cannot emulate";
 
 const X0: u64 = core_register(offset_of!(user_pt_regs, regs));
-const PC: u64 = core_register(offset_of!(user_pt_regs, pc));
+pub const PC: u64 = core_register(offset_of!(user_pt_regs, pc));
 const MPIDR_EL1: u64 = system_register(3, 0, 0, 0, 5);
 pub const SVE_LENGTHS: u64 = KVM_REG_ARM64 | KVM_REG_SIZE_U512 | KVM_REG_ARM64_SVE as u64 | 0xffff;
 
-const fn core_register(offset: usize) -> u64 {
+pub const fn core_register(offset: usize) -> u64 {
     KVM_REG_ARM64 | KVM_REG_SIZE_U64 | KVM_REG_ARM_CORE as u64 | (offset as u64 / 4)
 }
 
@@ -57,7 +56,7 @@ pub struct Vcpu {
     pub index: u32,
     /// It has a snapshot's state, and has not been in `KVM_RUN` yet.
     pub is_newly_restored: bool,
-    _vm: Arc<Vm>,
+    vm: Arc<Vm>,
 }
 
 impl Vcpu {
@@ -94,7 +93,7 @@ impl Vcpu {
             fd,
             index,
             is_newly_restored: false,
-            _vm: vm.clone(),
+            vm: vm.clone(),
         };
         if features & 1 << feature::SVE != 0 {
             sve_vl.map_or(Ok(()), |bits| vcpu.limit_vector_length(bits))?;
@@ -169,8 +168,7 @@ impl Vcpu {
         if PCI_BARS.offset_of(address).is_none() {
             return Ok(false);
         }
-        let next = self.register(PC)?.wrapping_add(INSTRUCTION_BYTES);
-        self.fd.set_one_reg(PC, &next.to_le_bytes())?;
+        self.skip_access(&self.vm.ram)?;
         Ok(true)
     }
 

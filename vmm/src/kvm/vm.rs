@@ -1,6 +1,7 @@
 //! KVM's VM and its memory slots.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
@@ -25,9 +26,11 @@ const RAM_SLOT: u32 = 0;
 pub struct Vm {
     pub fd: VmFd,
     pub ram: Arc<Ram>,
-    /// To clear its log, KVM walks all of every shadow stage-2 table for each 64 pages. A new log
-    /// takes one walk.
+    /// A guest hypervisor's log is cleared by removing its RAM and adding it again, which empties
+    /// every shadow stage-2 table. Upstream's KVM write-protects those without flushing their TLB
+    /// entries, so a nested guest could go on writing unlogged. It also walks them all for each 64 pages.
     restarts_log: bool,
+    has_ram: AtomicBool,
     registers: OnceLock<(Vec<Arc<Mirror>>, Vec<Window>)>,
 }
 
@@ -56,6 +59,7 @@ impl Vm {
             fd,
             ram: Arc::new(ram),
             restarts_log: is_tracked && config.nested.el2,
+            has_ram: AtomicBool::new(false),
             registers: OnceLock::new(),
         };
         if vm.restarts_log {
@@ -66,21 +70,31 @@ impl Vm {
             };
             (vm.fd.enable_cap(&capability)).context("KVM cannot log written pages")?;
         }
-        vm.set_ram(is_tracked)?;
+        vm.provide_ram()?;
         Ok(vm)
     }
 
-    fn set_ram(&self, is_logged: bool) -> Result<()> {
+    /// Gives KVM the RAM, unless it has it. It lacks it after a failure of [`Vm::take_changes`].
+    pub fn provide_ram(&self) -> Result<()> {
+        match self.has_ram.load(Ordering::Relaxed) {
+            true => Ok(()),
+            false => self.set_ram(true),
+        }
+    }
+
+    fn set_ram(&self, is_present: bool) -> Result<()> {
         let region = self.ram.region();
         let slot = kvm_userspace_memory_region {
             slot: RAM_SLOT,
-            flags: u32::from(is_logged) * KVM_MEM_LOG_DIRTY_PAGES,
+            flags: u32::from(self.ram.changes.is_tracked()) * KVM_MEM_LOG_DIRTY_PAGES,
             guest_phys_addr: region.base,
-            memory_size: region.size,
+            memory_size: if is_present { region.size } else { 0 },
             userspace_addr: self.ram.host_address() as u64,
         };
         // SAFETY: the mapping has that size, and every vCPU thread holds the `Vm` that owns it.
-        unsafe { self.fd.set_user_memory_region(slot) }.context("KVM refuses the guest's RAM")
+        unsafe { self.fd.set_user_memory_region(slot) }.context("KVM refuses the guest's RAM")?;
+        self.has_ram.store(is_present, Ordering::Relaxed);
+        Ok(())
     }
 
     /// What differs from the last snapshot, or may. The next call no longer returns what was
@@ -93,11 +107,12 @@ impl Vm {
             .context("cannot read KVM's log of written pages")?,
             false => self.ram.touched_pages()?,
         };
+        let changes = self.ram.changes.take(written);
         if self.restarts_log {
-            // If this stops halfway there is no log, and every later snapshot fails.
-            self.set_ram(false).and_then(|()| self.set_ram(true))?;
+            let restarted = self.set_ram(false).and_then(|()| self.set_ram(true));
+            restarted.inspect_err(|_| self.ram.changes.put_back(&changes))?;
         }
-        Ok(self.ram.changes.take(written))
+        Ok(changes)
     }
 
     /// Maps the registers that the guest can reach without an exit.

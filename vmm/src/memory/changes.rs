@@ -46,6 +46,11 @@ impl Changes {
         pages.set_addr_range(range.start, range.len());
     }
 
+    /// Undoes [`Changes::take`] for a snapshot that has failed, so that the next holds them too.
+    pub fn put_back(&self, ranges: &[Range<usize>]) {
+        ranges.iter().cloned().for_each(|range| self.note(range));
+    }
+
     /// Returns and forgets what has been noted, together with `others`, which has a bit per page.
     pub fn take(&self, mut others: Vec<u64>) -> Vec<Range<usize>> {
         let noted = self.pages.get().map(AtomicBitmap::get_and_reset);

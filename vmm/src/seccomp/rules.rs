@@ -122,7 +122,7 @@ pub fn allowed(thread: Thread) -> Result<Rules, BackendError> {
         Thread::HandlerWatch => (&[&[Sysno::mincore]], &[]),
         Thread::Vcpu => (
             &[OTHER_DEVICES],
-            // A vCPU reads its own PC for a message, and sets it to skip an instruction.
+            // A vCPU reads its own registers, and sets its PC to skip an instruction.
             &[
                 &[KVM_RUN],
                 INTERRUPT_IOCTLS,

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, linkat, statx};
 
 use crate::disk_file::has_other_readers;
+use crate::private;
 
 /// The file that a write to `path` would change or create.
 pub fn resolve(path: &Path) -> Result<PathBuf> {
@@ -87,7 +88,11 @@ impl Replacement {
             stage,
             _old: File::open(target).ok(),
         };
-        if let Ok(old) = target.metadata() {
+        // Another owner's or group's permissions would let others in than that owner meant.
+        let new = this.file.metadata()?;
+        if let Ok(old) = target.metadata()
+            && (old.uid(), old.gid()) == (new.uid(), new.gid())
+        {
             this.file.set_permissions(old.permissions())?;
         }
         Ok(this)
@@ -182,14 +187,17 @@ fn by_descriptor(file: &File) -> PathBuf {
 }
 
 fn create_beside(target: &Path) -> io::Result<(File, Stage)> {
-    let nameless = File::options()
+    let nameless = private::file()
         .write(true)
         .custom_flags(libc::O_TMPFILE)
         .open(target.parent().unwrap_or(target));
     match nameless {
         // Not every file system has them, and naming one needs /proc.
         Ok(file) if by_descriptor(&file).exists() => Ok((file, Stage::Nameless)),
-        _ => Ok((File::create_new(partial(target))?, Stage::Partial)),
+        _ => {
+            let named = (private::file().write(true).create_new(true)).open(partial(target));
+            Ok((named?, Stage::Partial))
+        }
     }
 }
 

@@ -8,8 +8,8 @@ use std::io::{Read, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use flate2::Compression;
-use flate2::bufread::{GzDecoder, GzEncoder};
+use flate2::bufread::GzDecoder;
+use flate2::{Compression, GzBuilder};
 
 use super::state::Contents;
 use crate::bytes::{from_le, halves};
@@ -21,6 +21,8 @@ const HEADER_LEN: usize = MAGIC.len() + 8;
 const CHECKSUM_LEN: usize = 4;
 /// Four times what 32 vCPUs with the longest vectors need.
 const MAX_LEN: usize = 8 << 20;
+/// `flate2` reads no longer one.
+const MAX_COMMENT_LEN: usize = 65_535;
 /// The half of Firecracker's magic number that all its formats have near their start.
 const FIRECRACKER_MAGIC: [u8; 4] = 0x0710_1984_u32.to_le_bytes();
 
@@ -28,8 +30,18 @@ pub fn write(mut file: &File, contents: &Contents) -> Result<()> {
     let json = serde_json::to_vec(contents)?;
     ensure!(json.len() <= MAX_LEN, "the VM's state is over 8 MiB");
     let mut body = Vec::new();
-    GzEncoder::new(&json[..], Compression::fast()).read_to_end(&mut body)?;
+    let gzip = GzBuilder::new().comment(drive_paths(contents));
+    (gzip.buf_read(&json[..], Compression::fast())).read_to_end(&mut body)?;
     Ok(file.write_all(&frame(FORMAT, &body))?)
+}
+
+/// A line for each, the root's first. Clients such as fcvm search Firecracker's state file for them.
+fn drive_paths(contents: &Contents) -> Vec<u8> {
+    let mut drives = Vec::from_iter(&contents.config.drives);
+    drives.sort_by_key(|drive| !drive.is_root_device);
+    let paths = drives.iter().map(|drive| drive.path_on_host.as_os_str());
+    let bytes = paths.flat_map(|path| path.as_encoded_bytes().iter().chain(b"\n"));
+    bytes.copied().take(MAX_COMMENT_LEN).collect()
 }
 
 pub fn frame(format: u32, body: &[u8]) -> Vec<u8> {

@@ -148,6 +148,53 @@ fn an_unfinished_snapshot_leaves_the_old_one() {
 }
 
 #[test]
+fn new_files_are_for_their_owner_alone() {
+    let files = Files::new(|_| {});
+    for file in [&files.state, &files.memory] {
+        assert_eq!(file.metadata().unwrap().mode() & 0o777, 0o600);
+    }
+}
+
+#[test]
+fn a_replaced_file_passes_on_only_permissions_that_keep_their_meaning() {
+    let files = Files::new(|_| {});
+    let own = files.memory.metadata().unwrap();
+    let strangers = [(Some(own.uid() + 1), None), (None, Some(own.gid() + 1))];
+    for (owner, group) in strangers {
+        fs::set_permissions(&files.memory, PermissionsExt::from_mode(0o660)).unwrap();
+        // Only root can give a file away.
+        let is_given = std::os::unix::fs::chown(&files.memory, owner, group).is_ok();
+        files.save(2);
+        let expected = if is_given { 0o600 } else { 0o660 };
+        assert_eq!(files.memory.metadata().unwrap().mode() & 0o777, expected);
+    }
+}
+
+#[test]
+fn the_paths_of_drives_can_be_found_in_the_state_files_bytes() {
+    let drive = |name: &str, path: String| Drive {
+        drive_id: name.into(),
+        path_on_host: path.into(),
+        is_root_device: name == "root",
+        ..Default::default()
+    };
+    let [data, root] = ["/vms/a \"b\"/dätä.raw", "/vms/vm-1/disks/rootfs.raw"];
+    let files = Files::new(|config| {
+        config.drives = vec![drive("data", data.into())];
+        // More than gzip's header has room for.
+        let long = (0..20).map(|index| drive(&format!("d{index}"), "x".repeat(4000)));
+        config.drives.extend(long);
+        config.drives.push(drive("root", root.into()));
+    });
+    let bytes = fs::read(&files.state).unwrap();
+    for path in [data, root] {
+        assert!(memchr::memmem::find(&bytes, path.as_bytes()).is_some());
+    }
+    let read = state_file::read(&files.state).unwrap();
+    assert_eq!(read.config.drives, files.config.drives);
+}
+
+#[test]
 fn links_and_permissions_are_kept() {
     let files = Files::new(|_| {});
     let real = files.directory.path().join("real");

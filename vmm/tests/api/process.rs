@@ -1,6 +1,7 @@
 //! The log, signals and exit codes.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::ExitStatusExt;
 
 use nestvm_vmm::Ending;
@@ -30,6 +31,27 @@ fn the_log_follows_its_flags_and_then_its_route() {
     );
     assert!(log.contains(" [vm-1:main:ERROR:vmm/src/api/"), "{log}");
     assert_eq!(vmm.read("stdout"), stdout);
+}
+
+#[test]
+fn the_log_has_the_lines_that_firecrackers_tests_wait_for() {
+    let vmm = Vmm::start("--log-path log");
+    vmm.get("/");
+    let log = vmm.read("log");
+    for line in ["] Running Firecracker v", "] API server started.\n"] {
+        assert!(log.contains(line), "{log}");
+    }
+}
+
+#[test]
+fn files_and_sockets_are_for_their_owner_alone() {
+    let vmm = Vmm::start("--log-path log --metrics-path metrics --end-report end");
+    vmm.accepts("PUT /serial", r#"{"serial_out_path": "console"}"#);
+    vmm.accepts("PUT /vsock", r#"{"guest_cid": 3, "uds_path": "vsock"}"#);
+    for name in ["log", "metrics", "end", "console", "api", "vsock"] {
+        let mode = vmm.path(name).metadata().unwrap().mode();
+        assert_eq!(mode & 0o777, 0o600, "{name}");
+    }
 }
 
 #[test]

@@ -4,6 +4,8 @@ use crate::layout::Region;
 
 /// The largest guest page. No ring that a driver allocates lies across such a boundary.
 pub const GRANULE: u64 = 64 << 10;
+/// No guest has higher physical addresses.
+const ADDRESS_LIMIT: u64 = 1 << 52;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Extent {
@@ -36,7 +38,8 @@ impl AddressMap {
     }
 
     /// The map of a guest whose RAM starts at `base` and consists of `pieces` of what this map
-    /// covers. `None` if any lies elsewhere or is misaligned, or the result has over `limit` extents.
+    /// covers. `None` if any lies elsewhere or is misaligned, or the result has over `limit` extents
+    /// or addresses that no guest has.
     pub fn narrow(&self, base: u64, pieces: &[Region], limit: usize) -> Option<Self> {
         let (mut extents, mut next) = (Vec::<Extent>::new(), base);
         for &(mut piece) in pieces {
@@ -46,7 +49,7 @@ impl AddressMap {
             while piece.size > 0 {
                 let found = self.locate(piece.base)?;
                 let (region, target) = (Region::new(next, piece.size.min(found.size)), found.base);
-                next = next.checked_add(region.size)?;
+                next = (next.checked_add(region.size)).filter(|end| *end <= ADDRESS_LIMIT)?;
                 piece = Region::new(piece.base + region.size, piece.size - region.size);
                 match extents.last_mut() {
                     Some(last) if last.target + last.region.size == target => {

@@ -94,7 +94,12 @@ impl Registers for MmioDevice {
             _ => {}
         }
         let causes = match shared_register(offset) {
-            Some(register) => self.virtio.set(register, value),
+            Some(register) => {
+                let causes = self.virtio.set(register, value);
+                // Linux's driver takes a reset to be over when its write is.
+                self.virtio.device.drain();
+                causes
+            }
             None if offset == VIRTIO_MMIO_QUEUE_NOTIFY => self.virtio.notify(value.into()),
             None => return,
         };

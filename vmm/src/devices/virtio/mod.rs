@@ -46,10 +46,10 @@ use crate::events::{EventSet, Watcher};
 use malformed::Malformed;
 use memory::DeviceMemory;
 use ring::Ring;
-use vhost::{VHOST_INTERRUPT, Vhost};
+use vhost::{VHOST_ERROR, VHOST_INTERRUPT, Vhost};
 
 /// The token of [`Virtio::unfinished`].
-const UNFINISHED: u32 = VHOST_INTERRUPT - 1;
+const UNFINISHED: u32 = VHOST_ERROR - 1;
 /// The token by which the host says that it has changed a configuration space. Devices have
 /// those below it.
 const CONFIG_CHANGED: u32 = UNFINISHED - 1;
@@ -90,12 +90,19 @@ pub trait Device: Any + Send {
         None
     }
 
-    /// The driver has turned a ring off. On return the device no longer touches the buffers that it
-    /// took from it. This may block.
+    /// The driver has turned a ring off, and no request that was taken from it is to be completed.
     fn abandon_requests(&mut self) {}
 
-    /// Forgets the driver. On return the device no longer touches guest memory. This may block.
+    /// Forgets the driver, and abandons its requests.
     fn reset(&mut self);
+
+    /// Whether an abandoned request can still touch its buffers. A host event follows the last.
+    fn is_draining(&self) -> bool {
+        false
+    }
+
+    /// Blocks until none can.
+    fn drain(&mut self) {}
 
     /// Completes every request that it has taken, ahead of a pause. This may block.
     fn quiesce(&mut self, _rings: &mut [Ring]) -> Result<(), Malformed> {
@@ -223,7 +230,7 @@ impl Virtio {
             .map_or(usize::MAX, |_| vhost::MAX_EXTENTS)
     }
 
-    /// The device must have been reset, so that no request holds on to the old memory.
+    /// The device must have been reset. Requests that are draining keep the old memory.
     fn set_memory(&mut self, memory: &DeviceMemory) {
         for ring in &mut self.rings {
             ring.memory = memory.clone();
@@ -261,6 +268,9 @@ impl Virtio {
             }
             Register::DriverFeaturesSelect => driver.driver_features_select,
             Register::DriverFeatures => word(driver.features, driver.driver_features_select),
+            // The driver reads these until they are 0, and then frees its buffers.
+            Register::Status if driver.status == 0 && self.device.is_draining() => ACKNOWLEDGE,
+            Register::QueueReady if driver.status & DRIVER_OK != 0 && self.device.is_draining() => 1,
             Register::Status => driver.status,
             Register::QueueSelect => driver.queue_select,
             Register::QueueSize => queue(|queue| queue.size().into()).0,
@@ -327,8 +337,9 @@ impl Virtio {
     fn set_status(&mut self, value: u32) -> InterruptCauses {
         if value == 0 {
             self.stop_vhost();
-            // The kernel's last interrupts must not arrive after the reset.
+            // The kernel's last interrupts and errors must not arrive after the reset.
             self.take_vhost_interrupts();
+            self.take_vhost_error();
             self.device.reset();
             self.rings.iter_mut().for_each(|ring| ring.queue.reset());
             self.driver = DriverState::default();
@@ -369,6 +380,7 @@ impl Virtio {
             "virtio device of type {} stops: {cause}",
             self.device.kind()
         );
+        self.stop_vhost();
         self.driver.status |= NEEDS_RESET;
         InterruptCauses {
             rings: 0,
@@ -406,8 +418,13 @@ impl Virtio {
         vhost.map_or(0, |vhost| vhost.take_interrupts())
     }
 
+    fn take_vhost_error(&mut self) -> bool {
+        self.device.vhost().is_some_and(|vhost| vhost.take_error())
+    }
+
     fn pause(&mut self) -> InterruptCauses {
         self.stop_vhost();
+        self.device.drain();
         let causes = self.turn(|device, rings| device.quiesce(rings));
         if self.driver.status & (NEEDS_RESET | FAILED) != 0 {
             // It gets no turns, but what it took before it stopped could still write to RAM.
@@ -464,6 +481,12 @@ impl Virtio {
             return InterruptCauses {
                 rings: self.take_vhost_interrupts(),
                 config: false,
+            };
+        }
+        if token == VHOST_ERROR {
+            return match self.take_vhost_error() && self.driver.status & NEEDS_RESET == 0 {
+                true => self.fail(&Malformed("the host's kernel cannot serve a request")),
+                false => InterruptCauses::default(),
             };
         }
         if token != UNFINISHED {

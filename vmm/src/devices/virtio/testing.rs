@@ -153,8 +153,17 @@ impl Guest {
         self.store(table + 16, 0x1234_0040, 8);
         self.store(table + 24, 7, 8);
         self.store(MSIX_CONTROL, 0x8000, 2);
+        self.start_driver(features, ring_base);
+    }
 
+    /// The same as one who has only virtio's registers.
+    pub fn restart_driver(&mut self) {
+        self.start_driver(VERSION_1_AND_EVENT_IDX, ring_base);
+    }
+
+    fn start_driver(&mut self, features: u64, ring_base: fn(u16) -> u64) {
         self.set(STATUS, 0);
+        self.turn_until(|guest| guest.get(STATUS) == 0);
         self.put(RAM_BASE, &[0; 0x1_0000]);
         (self.next_descriptor, self.next_used) = Default::default();
         for (select, word) in [(0, features), (1, features >> 32)] {
@@ -180,12 +189,16 @@ impl Guest {
 
     /// Lends `pieces` to a guest whose RAM starts where ours does, and who masters the bus.
     pub fn lend(&self, page: u32, pieces: &[Region]) -> bool {
+        self.lend_at(RAM_BASE, page, pieces)
+    }
+
+    pub fn lend_at(&self, base: u64, page: u32, pieces: &[Region]) -> bool {
         let write = |register, value| self.store(Self::loan_register(page, register), value, 8);
         for piece in pieces {
             write(loans::PIECE_ADDRESS, piece.base);
             write(loans::PIECE_LENGTH, piece.size);
         }
-        write(loans::COMMIT, RAM_BASE);
+        write(loans::COMMIT, base);
         write(loans::GUEST_MASTERS, 1);
         self.is_lent(page)
     }

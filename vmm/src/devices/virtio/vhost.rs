@@ -8,6 +8,7 @@ use std::io;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
+use anyhow::Context;
 use vhost::net::VhostNet;
 use vhost::vhost_kern::net::Net;
 use vhost::vhost_kern::vsock::Vsock;
@@ -21,10 +22,12 @@ use super::malformed::Malformed;
 use super::memory::DeviceMemory;
 use super::ring::Ring;
 use super::vhost_log::WriteLog;
-use crate::events::{EventSet, Watcher, lock};
+use crate::events::{Alarm, EventSet, Watcher, lock};
 
 /// The token of the kernel's interrupts.
 pub const VHOST_INTERRUPT: u32 = u32::MAX;
+/// And that of its complaints about a ring.
+pub const VHOST_ERROR: u32 = VHOST_INTERRUPT - 1;
 
 /// Linux's default for `vhost.max_mem_regions`.
 pub const MAX_EXTENTS: usize = 64;
@@ -82,18 +85,23 @@ impl Kernel {
         })
     }
 
-    fn set_running(&self, rings: &[Ring], is_running: bool) -> vhost::Result<()> {
+    /// The rings that it can serve. Vsock starts both or neither.
+    fn servable(&self, rings: &[Ring]) -> Vec<usize> {
+        let ready = Vec::from_iter((0..rings.len()).filter(|index| rings[*index].queue.ready()));
         match self {
-            Self::Network(kernel, tap) => served(rings)
-                .try_for_each(|index| kernel.set_backend(index, is_running.then_some(tap))),
+            Self::Vsock(_) if ready.len() < rings.len() => Vec::new(),
+            _ => ready,
+        }
+    }
+
+    /// For vsock, this goes for the other ring too.
+    fn set_running(&self, ring: usize, is_running: bool) -> vhost::Result<()> {
+        match self {
+            Self::Network(kernel, tap) => kernel.set_backend(ring, is_running.then_some(tap)),
             Self::Vsock(kernel) if is_running => kernel.start(),
             Self::Vsock(kernel) => kernel.stop(),
         }
     }
-}
-
-fn served(rings: &[Ring]) -> impl Iterator<Item = usize> {
-    (0..rings.len()).filter(|index| rings[*index].queue.ready())
 }
 
 impl Table {
@@ -131,7 +139,12 @@ pub struct Vhost {
     supported_features: u64,
     /// How many rings it takes, from the first.
     ring_count: usize,
+    /// It has been told to run, though no ring may be ready.
     is_running: bool,
+    /// The rings that the kernel has started on.
+    kernels_rings: Vec<usize>,
+    error: EventFd,
+    alarm: Arc<Alarm>,
     /// Like the next field, this outlives `kernel`.
     log: Option<WriteLog>,
     /// The kernel uses it until `kernel` has been closed, so this field comes later.
@@ -150,6 +163,8 @@ impl Vhost {
             })
         };
         let events = [events()?, events()?];
+        let error = event()?;
+        watcher.add(&error, VHOST_ERROR, EventSet::IN)?;
         let table = Table::default();
         let (kind, more) = match service {
             Service::Network(_) => ("net", ""),
@@ -163,6 +178,7 @@ impl Vhost {
             for (index, events) in events.iter().enumerate() {
                 either!(&kernel, set_vring_kick(index, &events.doorbell))?;
                 either!(&kernel, set_vring_call(index, &events.interrupt))?;
+                either!(&kernel, set_vring_err(index, &error))?;
             }
             anyhow::Ok((either!(&kernel, get_features())?, kernel))
         };
@@ -180,6 +196,9 @@ impl Vhost {
             // The kernel has no use for a vsock device's third ring.
             ring_count: 2,
             is_running: false,
+            kernels_rings: Vec::new(),
+            error,
+            alarm: watcher.alarm.clone(),
             log: None,
             _memory: memory.clone(),
         })
@@ -187,9 +206,9 @@ impl Vhost {
 
     /// `memory` must be another view of the same RAM, and the rings must be stopped.
     pub(super) fn set_memory(&mut self, memory: &DeviceMemory) {
-        if let Some(log) = self.log.take() {
-            // The kernel has not given its rings back, and may still write to it.
-            std::mem::forget(log);
+        if !self.kernels_rings.is_empty() {
+            // The VM is ending. Until then, the log must fit the memory that the kernel has.
+            return;
         }
         // SAFETY: `self._memory` keeps that RAM.
         if let Err(error) = unsafe { self.table.install(memory, &self.kernel) } {
@@ -225,7 +244,7 @@ impl Vhost {
         rings: &mut [Ring],
         features: u64,
     ) -> Result<(), Malformed> {
-        if !self.is_running {
+        if !self.is_running && self.kernels_rings.is_empty() {
             self.is_running = true;
             if let Err(error) = self.start(&rings[..self.ring_count], features) {
                 log::debug!("vhost refuses the rings: {error}");
@@ -254,7 +273,7 @@ impl Vhost {
         let (kernel, memory) = (&self.kernel, &rings[0].memory);
         let is_logged = memory.is_tracked();
         if is_logged {
-            self.log = self.log.take().or_else(|| WriteLog::new(memory));
+            self.log = WriteLog::new(memory);
             let origin = self.log.as_mut().and_then(WriteLog::origin);
             either!(
                 kernel,
@@ -263,7 +282,8 @@ impl Vhost {
             features |= F_LOG_ALL;
         }
         either!(kernel, set_features(features & self.supported_features))?;
-        for index in served(rings) {
+        let servable = kernel.servable(rings);
+        for &index in &servable {
             let queue = &rings[index].queue;
             either!(kernel, set_vring_num(index, queue.size()))?;
             either!(kernel, set_vring_base(index, queue.next_avail()))?;
@@ -278,31 +298,46 @@ impl Vhost {
             };
             either!(kernel, set_vring_addr(index, &addresses))?;
         }
-        kernel.set_running(rings, true)
+        for index in servable {
+            kernel.set_running(index, true)?;
+            self.kernels_rings.push(index);
+        }
+        Ok(())
     }
 
     /// Takes the rings back. On return the kernel no longer touches guest memory.
     pub(super) fn stop(&mut self, rings: &mut [Ring]) {
-        if !std::mem::take(&mut self.is_running) {
-            return;
-        }
-        let rings = &mut rings[..self.ring_count];
-        let mut take_back = || {
-            self.kernel.set_running(rings, false)?;
-            for index in Vec::from_iter(served(rings)) {
-                let next = either!(&self.kernel, get_vring_base(index))?;
-                let Ring { queue, memory, .. } = &mut rings[index];
-                queue.set_next_avail(next.try_into().unwrap_or(0));
-                if let Ok(used) = queue.used_idx(memory, Ordering::Acquire) {
-                    queue.set_next_used(used.0);
-                }
+        if std::mem::take(&mut self.is_running) {
+            let outcome = self.take_back(rings);
+            // Nothing else would keep the kernel out of memory that the guest goes on to reuse.
+            if let Err(error) = outcome.context("vhost does not give a ring back") {
+                self.alarm.fail(error);
             }
-            vhost::Result::Ok(())
-        };
-        match take_back() {
-            Ok(()) => self.log.take().map_or((), WriteLog::harvest),
-            Err(error) => log::warn!("vhost does not give a ring back: {error}"),
         }
+    }
+
+    fn take_back(&mut self, rings: &mut [Ring]) -> vhost::Result<()> {
+        while let Some(&index) = self.kernels_rings.last() {
+            self.kernel.set_running(index, false)?;
+            let next = either!(&self.kernel, get_vring_base(index))?;
+            let Ring { queue, memory, .. } = &mut rings[index];
+            queue.set_next_avail(next.try_into().unwrap_or(0));
+            if let Ok(used) = queue.used_idx(memory, Ordering::Acquire) {
+                queue.set_next_used(used.0);
+            }
+            self.kernels_rings.pop();
+        }
+        if let Some(log) = self.log.take() {
+            log.harvest();
+            // Or the kernel would check the next driver's memory against the log that has gone.
+            either!(&self.kernel, set_features(0))?;
+        }
+        Ok(())
+    }
+
+    /// Whether the kernel has met a malformed request since the last call.
+    pub(super) fn take_error(&self) -> bool {
+        self.error.read().is_ok()
     }
 
     /// One bit for each ring whose interrupt KVM has not taken.

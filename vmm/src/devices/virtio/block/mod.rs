@@ -185,6 +185,9 @@ impl Device for Block {
                 self.in_flight_bytes -= done.transfer_len;
                 self.complete(done, ring)?;
             }
+        } else if self.is_draining() {
+            // Or a driver could pile requests up by resetting, and have old writes land on new ones.
+            return Ok(());
         }
         // Only a driver that reuses descriptors in flight can reach the first limit. The second
         // bounds what a pause has to wait for.
@@ -220,9 +223,16 @@ impl Device for Block {
     }
 
     fn abandon_requests(&mut self) {
-        self.worker.recall();
-        self.worker.take_completions();
+        self.worker.abandon();
         (self.in_flight, self.in_flight_bytes) = (0, 0);
+    }
+
+    fn is_draining(&self) -> bool {
+        self.worker.is_draining()
+    }
+
+    fn drain(&mut self) {
+        self.worker.drain();
     }
 
     fn quiesce(&mut self, rings: &mut [Ring]) -> Result<(), Malformed> {

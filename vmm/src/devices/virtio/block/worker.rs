@@ -22,7 +22,15 @@ struct State {
     /// By number.
     running: BTreeSet<u64>,
     done: Vec<Completion>,
+    /// The driver has given up the jobs with lower numbers.
+    first_wanted: u64,
     closed: bool,
+}
+
+impl State {
+    fn is_draining(&self) -> bool {
+        (self.running.first()).is_some_and(|oldest| *oldest < self.first_wanted)
+    }
 }
 
 #[derive(Default)]
@@ -54,7 +62,7 @@ impl Shared {
 
     fn end(&self, number: u64, completion: Option<Completion>) {
         self.update(|state| {
-            state.done.extend(completion);
+            (state.done).extend(completion.filter(|_| number >= state.first_wanted));
             state.running.remove(&number);
         });
     }
@@ -155,6 +163,24 @@ impl Worker {
 
     pub fn take_completions(&self) -> Vec<Completion> {
         mem::take(&mut lock(&self.shared.state).done)
+    }
+
+    /// Forgets every job. Those in progress run to their end, and are not completed.
+    pub fn abandon(&self) {
+        self.shared.update(|state| {
+            state.waiting.clear();
+            state.done.clear();
+            state.first_wanted = state.next_number;
+        });
+    }
+
+    /// Whether an abandoned job is still in progress.
+    pub fn is_draining(&self) -> bool {
+        lock(&self.shared.state).is_draining()
+    }
+
+    pub fn drain(&self) {
+        drop(self.shared.wait_until(|state| !state.is_draining()));
     }
 
     /// Waits for the requests in progress, and takes back those that have not started.

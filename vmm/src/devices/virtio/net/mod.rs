@@ -260,7 +260,7 @@ impl Device for Net {
 
     fn counters(&self) -> Counters {
         let (rx, tx) = (&self.receiver.traffic, &self.transmitted);
-        Counters::from([
+        let mut counters = Counters::from([
             ("rx_packets_count", rx.frames),
             ("rx_bytes_count", rx.bytes),
             ("rx_fails", rx.dropped),
@@ -269,6 +269,11 @@ impl Device for Net {
             ("tx_bytes_count", tx.bytes),
             ("tx_fails", tx.dropped),
             ("tx_rate_limiter_throttled", self.transmit_limiter.throttled),
-        ])
+        ]);
+        if let Some(vhost) = &self.vhost {
+            // The kernel's frames go uncounted, and a zero would say that there were none.
+            counters.retain(|name, _| vhost.only_receives() && name.starts_with("tx_"));
+        }
+        counters
     }
 }

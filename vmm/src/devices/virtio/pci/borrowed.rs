@@ -5,6 +5,8 @@
 
 use std::fs::File;
 use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
@@ -24,6 +26,7 @@ use crate::ending::CannotBorrow;
 use crate::layout::Region;
 
 const OWN_PAGE: usize = FIRST_LOAN_PAGE as usize;
+const DRAIN_POLL: Duration = Duration::from_millis(1);
 
 impl DeviceConfig for BorrowedDevice {
     fn name(&self) -> String {
@@ -126,6 +129,7 @@ fn lend(bar: &Bar, ram: &PinnedRam) -> Result<()> {
         bar.write(OWN_PAGE + loans::PIECE_ADDRESS, piece.base);
         bar.write(OWN_PAGE + loans::PIECE_LENGTH, piece.size);
     }
+    bar.write(OWN_PAGE + loans::DRAINING, 1);
     bar.write(OWN_PAGE + loans::COMMIT, ram.region.base);
     ensure!(
         bar.read(OWN_PAGE + loans::COMMIT) == 1,
@@ -145,6 +149,10 @@ impl Function for BorrowedFunction {
         if self.config.is_bus_master() != was_master {
             self.bar
                 .write(OWN_PAGE + loans::GUEST_MASTERS, (!was_master).into());
+            // The guest's kernel goes on to unpin what it had lent. Only its own vCPU waits here.
+            while was_master && self.bar.read(OWN_PAGE + loans::DRAINING) == 1 {
+                thread::sleep(DRAIN_POLL);
+            }
         }
         self.update_routes();
     }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::bar::{self, Layout, Place};
 use super::config_space::{ConfigSpace, SLOT_LEN, WINDOW_DATA};
-use super::loans::{ChangedHands, LoanState, Loans};
+use super::loans::{Handover, LoanState, Loans};
 use super::msix::{self, MsixTable};
 use super::route::Route;
 use super::slot::Function;
@@ -108,14 +108,17 @@ impl PciFunction {
         }
     }
 
-    fn change_loans(&mut self, change: impl FnOnce(&mut Loans) -> ChangedHands) {
+    fn change_loans(&mut self, change: impl FnOnce(&mut Loans) -> Option<Handover>) {
         let Some(loans) = &mut self.loans else {
             return;
         };
-        if let ChangedHands(true) = change(loans) {
+        if let Some(Handover { must_drain }) = change(loans) {
             let memory = self.virtio.memory().through(loans.map().clone());
             // A reset raises no interrupt.
             let _ = self.write_field(STATUS, 0);
+            if must_drain {
+                self.virtio.device.drain();
+            }
             self.virtio.set_memory(&memory);
             // The new driver's routes may equal the old one's, which KVM must forget all the same.
             (0..msix::VECTORS).for_each(|vector| self.set_direct_lpi(vector, None));
@@ -231,10 +234,9 @@ impl PciFunction {
             Place::Virtio(offset) => self.peek_virtio(offset, data),
             Place::Msix(offset) => self.msix.read(offset, data),
             Place::Loan { page, register } => {
-                let value = self
-                    .loans
-                    .as_ref()
-                    .map_or(0, |loans| loans.read(page, register));
+                let is_draining = self.virtio.device.is_draining();
+                let read = |loans: &Loans| loans.read(page, register, is_draining);
+                let value = self.loans.as_ref().map_or(0, read);
                 copy_from(&value.to_le_bytes(), 0, data);
             }
             Place::Nothing => {}
@@ -253,6 +255,9 @@ impl PciFunction {
     }
 
     fn write_virtio(&mut self, offset: usize, data: &[u8]) {
+        if self.loans.as_ref().is_some_and(Loans::is_withdrawn) {
+            return;
+        }
         match u32::try_from(offset).unwrap_or(u32::MAX) {
             bar::NOTIFY => {
                 let causes = self.virtio.notify(from_le(data));
@@ -266,6 +271,10 @@ impl PciFunction {
             field => {
                 for (word, at) in data.chunks(4).zip([field, field + 4]) {
                     let causes = self.write_field(at, halves(from_le(word)).0);
+                    // Under a loan this thread is a hypervisor's vCPU, which its guest must not keep.
+                    if !self.loans.as_ref().is_some_and(Loans::is_lent) {
+                        self.virtio.device.drain();
+                    }
                     self.raise(causes);
                 }
             }

@@ -24,6 +24,9 @@ pub const COMMIT: usize = 0x18;
 pub const GUEST_MASTERS: usize = 0x20;
 /// One per vector: what it means to the guest, or 0.
 pub const ROUTES: usize = 0x28;
+/// Reads as 1 while an earlier driver's requests can still touch its memory. A write before the
+/// commit promises to wait for 0 after clearing [`GUEST_MASTERS`], which then returns at once.
+pub const DRAINING: usize = 0x38;
 
 pub const MAGIC: u64 = u64::from_le_bytes(*b"nestvm\0\x01");
 pub const MAX_PIECES: usize = 1024;
@@ -34,6 +37,9 @@ struct Loan {
     pieces: Vec<Region>,
     guest_masters: bool,
     routes: [u64; VECTORS as usize],
+    /// The lender has made the promise of [`DRAINING`].
+    #[serde(default)]
+    polls: bool,
 }
 
 /// What lenders have written.
@@ -44,7 +50,12 @@ pub struct LoanState {
     /// Of the next page.
     draft: Vec<Region>,
     draft_address: u64,
+    #[serde(default)]
+    draft_polls: bool,
     is_bus_master: bool,
+    /// A loan has ended, and its lender has not turned bus mastering on since.
+    #[serde(default)]
+    is_withdrawn: bool,
 }
 
 pub struct Loans {
@@ -55,8 +66,10 @@ pub struct Loans {
 }
 
 /// The device has a new driver, and has to forget the last before it uses [`Loans::map`].
-#[must_use]
-pub struct ChangedHands(pub bool);
+pub struct Handover {
+    /// The lender may reuse the last driver's memory as soon as its write has returned.
+    pub must_drain: bool,
+}
 
 impl Loans {
     pub fn new(own: AddressMap, extent_limit: usize) -> Self {
@@ -72,37 +85,50 @@ impl Loans {
         &self.maps[self.state.granted.len()]
     }
 
+    pub fn is_lent(&self) -> bool {
+        !self.state.granted.is_empty()
+    }
+
+    /// The device must then stay reset: the guest of the loan that has ended may still have its
+    /// registers, and [`Loans::map`] is the lender's.
+    pub fn is_withdrawn(&self) -> bool {
+        self.state.is_withdrawn
+    }
+
     /// What a vector means to the present driver, if that is a guest further down.
     pub fn route(&self, vector: u16) -> Option<u64> {
         let route = self.state.granted.last()?.routes[usize::from(vector)];
         (route != 0).then_some(route)
     }
 
-    pub fn read(&self, page: usize, register: usize) -> u64 {
+    pub fn read(&self, page: usize, register: usize, is_draining: bool) -> u64 {
         match register {
             IDENTITY => MAGIC,
             COMMIT => (page < self.state.granted.len()).into(),
+            DRAINING => is_draining.into(),
             _ => 0,
         }
     }
 
-    pub fn write(&mut self, page: usize, register: usize, value: u64) -> ChangedHands {
+    #[must_use]
+    pub fn write(&mut self, page: usize, register: usize, value: u64) -> Option<Handover> {
         let state = &mut self.state;
         if let Some(loan) = state.granted.get_mut(page) {
             if register == GUEST_MASTERS {
                 loan.guest_masters = value != 0;
-                return ChangedHands(value == 0 && self.end_from(page + 1));
+                let must_drain = !loan.polls;
+                return (self.follow_master(page + 1, value != 0)).then_some(Handover { must_drain });
             }
             let mut routes = (ROUTES..).step_by(size_of::<u64>()).zip(&mut loan.routes);
             if let Some((_, route)) = routes.find(|(at, _)| *at == register) {
                 *route = value;
             }
-            return ChangedHands(false);
+            return None;
         }
         // Only then is the lender's kernel sure to tell us before it reuses the memory.
         let masters = (state.granted.last()).map_or(state.is_bus_master, |loan| loan.guest_masters);
         if page != state.granted.len() || !masters {
-            return ChangedHands(false);
+            return None;
         }
         match register {
             PIECE_ADDRESS => state.draft_address = value,
@@ -110,28 +136,34 @@ impl Loans {
             PIECE_LENGTH if state.draft.len() <= MAX_PIECES => {
                 state.draft.push(Region::new(state.draft_address, value));
             }
+            DRAINING => state.draft_polls = true,
             COMMIT => {
                 let loan = Loan {
                     base: value,
                     pieces: std::mem::take(&mut state.draft),
+                    polls: std::mem::take(&mut state.draft_polls),
                     ..Default::default()
                 };
-                return ChangedHands(self.grant(loan).is_some());
+                return self.grant(loan).map(|()| Handover { must_drain: false });
             }
             _ => {}
         }
-        ChangedHands(false)
+        None
     }
 
     /// The VM has written the function's command register.
-    pub fn set_bus_master(&mut self, on: bool) -> ChangedHands {
+    #[must_use]
+    pub fn set_bus_master(&mut self, on: bool) -> Option<Handover> {
         self.state.is_bus_master = on;
-        ChangedHands(!on && self.end_from(0))
+        (self.follow_master(0, on)).then_some(Handover { must_drain: true })
     }
 
     fn grant(&mut self, loan: Loan) -> Option<()> {
-        let has_room = self.state.granted.len() < LOAN_PAGES as usize;
-        (has_room && loan.pieces.len() <= MAX_PIECES).then_some(())?;
+        let granted = &self.state.granted;
+        let has_room = granted.len() < LOAN_PAGES as usize && loan.pieces.len() <= MAX_PIECES;
+        // Or the guest could have the host wait after all, on the vCPU of a lender that polls.
+        let keeps_promise = loan.polls || !granted.last().is_some_and(|outer| outer.polls);
+        (has_room && keeps_promise).then_some(())?;
         let map = self
             .map()
             .narrow(loan.base, &loan.pieces, self.extent_limit)?;
@@ -140,13 +172,20 @@ impl Loans {
         Some(())
     }
 
-    /// Returns whether there was any loan to end.
-    fn end_from(&mut self, page: usize) -> bool {
-        let had_any = self.state.granted.len() > page;
-        self.state.granted.truncate(page);
+    /// The lender of `page` has set its bus master bit. Returns whether that has ended a loan.
+    fn follow_master(&mut self, page: usize, on: bool) -> bool {
+        let state = &mut self.state;
+        let is_lent = state.granted.len() > page;
+        if on {
+            state.is_withdrawn &= is_lent;
+            return false;
+        }
+        state.is_withdrawn |= is_lent;
+        state.granted.truncate(page);
         self.maps.truncate(page + 1);
-        self.state.draft.clear();
-        had_any
+        state.draft.clear();
+        state.draft_polls = false;
+        is_lent
     }
 
     pub fn save(&self) -> LoanState {
