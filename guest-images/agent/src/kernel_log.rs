@@ -41,3 +41,12 @@ pub fn next_record(log: &mut impl BufRead) -> io::Result<Option<Record>> {
     }
     Ok(None)
 }
+
+/// Whether the kernel has killed this process for want of memory, as far as the log can be read.
+pub fn shows_oom_kill(pid: u32) -> bool {
+    // The first comes before the signal, but not every time.
+    let signs = [format!(",pid={pid},"), format!("Killed process {pid} (")];
+    let Ok(mut log) = open() else { return false };
+    std::iter::from_fn(|| next_record(&mut log).ok()?)
+        .any(|Record { text, .. }| signs.iter().any(|sign| text.contains(sign)))
+}

@@ -18,8 +18,6 @@ use crate::stack::{Launch, Launcher, Level};
 use crate::{progress, stop};
 
 const USUAL_DEPTH: usize = 3;
-/// For each vCPU of L1.
-const LOG_MIB: u32 = 16;
 
 type Render = fn(&Report) -> Result<String>;
 
@@ -145,7 +143,7 @@ fn plan(args: &mut Args) -> Result<(Launcher, Reach, Vec<Cell>)> {
     Ok((launcher, host, cells))
 }
 
-/// Gives an emulated L0 the series, unless it has a kernel to itself, and room for the logs.
+/// Gives an emulated L0 the series, unless it has a kernel to itself.
 fn fit_for_logging(levels: &mut [Level]) {
     let lacks_series = match &levels[0].kernel {
         Kernel::Built { spec, .. } => !spec.series,
@@ -160,8 +158,6 @@ fn fit_for_logging(levels: &mut [Level]) {
         ));
         levels[0].kernel = Kernel::default();
     }
-    // It has room for one.
-    levels[0].config.memory.mib += LOG_MIB * u32::from(levels[1].config.vcpus.0 - 1);
 }
 
 fn record(boot: &Boot, launch: &Launch, copies: &Copies) -> Result<Vec<Profile>> {

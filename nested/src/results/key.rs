@@ -265,10 +265,12 @@ impl Key {
                 };
                 // Every level's kernel may change, as the deepest one's may.
                 let namesake = own.iter().find(|at| at.name == name);
+                // A hypervisor is sized for its kernel and for the other workloads of its boot.
+                let follows = name == "memory" && level < self.depth;
                 found.push(Mismatch {
                     subject: format!("L{level} {name}"),
                     values: [value.clone(), other.into()],
-                    prevents_pairing: namesake.is_none_or(|at| at.dimension.must_match),
+                    prevents_pairing: !follows && namesake.is_none_or(|at| at.dimension.must_match),
                 });
             }
         }
@@ -350,6 +352,7 @@ pub mod tests {
         ] {
             assert_eq!(obstacles(&key(one), &key(other)), [""; 0]);
         }
+        assert_eq!(obstacles(&key(""), &key("--memory 1G")), ["L2 memory"]);
     }
 
     /// A new spelling, or a new default, would keep every stored baseline from pairing.

@@ -113,12 +113,15 @@ fn name_setting(drafts: &mut [Draft], name: &str) -> Option<String> {
         |draft| draft.namesake(name),
         |draft| draft.key.setting(draft.key.depth, name).map(words),
     );
-    // A level is sized to hold its guest and their VMM. What merely follows from those is left out.
+    // A level is sized for its guest, their VMM and the kernels. What merely follows is left out.
     for level in (0..drafts.iter().map(|draft| draft.key.depth).max()?).rev() {
         let held = |draft: &Draft| {
             let below = draft.key.settings.iter().skip(level + 1);
             let below: Vec<_> = below.map(|map| map.get(name).cloned()).collect();
-            (draft.key.vmm.clone(), below)
+            let kernels = draft.key.settings.iter().map(|map| map.get("kernel").cloned());
+            let load = (Vec::from_iter(kernels), draft.key.patch.clone(), draft.key.vcpus);
+            let load = (name == "memory").then_some(load);
+            (draft.key.vmm.clone(), below, load)
         };
         tell_apart(drafts, held, |draft| {
             let value = draft.key.setting(level, name)?;

@@ -11,14 +11,11 @@ use super::settings::LevelSettings;
 use super::values::{Kernel, Vmm};
 use crate::host::Cpu;
 
-/// A hypervisor's own needs: its kernel, the images that it passes on, and a scratch disk.
+/// The least that a hypervisor gets for itself. [`super::sizing`] adds what its plan needs.
 const HYPERVISOR_MIB: u32 = 192;
 
 /// Room for another VMM, which every level above its guest holds and passes on.
 const OTHER_VMM_MIB: u32 = 192;
-
-/// Room for two copies of a distribution's kernel, where pinning leaves none in the guest's RAM.
-const OTHER_KERNEL_MIB: u32 = 128;
 
 /// What nestvm's own words leave of the kernel's 2047 bytes.
 const MAX_BOOT_ARGS_BYTES: usize = 1952;
@@ -33,6 +30,8 @@ pub struct Level {
     /// The program that runs it.
     pub vmm: Vmm,
     pub config: LevelConfig,
+    /// The user has left its memory open.
+    pub is_sized_by_nestvm: bool,
 }
 
 impl Level {
@@ -59,15 +58,11 @@ pub fn lay_out(
 ) -> Result<Vec<Level>> {
     let mut levels: Vec<Level> = Vec::new();
     for (number, settings) in settings.into_iter().enumerate().rev() {
+        let is_sized_by_nestvm = settings.options.memory.is_none();
         let (config, vmm) = match levels.first() {
             None => (settings.options.or_defaults(), last_vmm.clone()),
             Some(guest) => {
-                let is_other = |level: &Level| !matches!(level.kernel, Kernel::Built { .. });
-                let spare_mib = match io == Io::Direct && levels.iter().any(is_other) {
-                    true => OTHER_KERNEL_MIB,
-                    false => 0,
-                };
-                let config = around(&guest.config, settings.options, last_vmm, spare_mib)
+                let config = around(&guest.config, settings.options, last_vmm)
                     .with_context(|| format!("L{number} cannot hold L{}", number + 1))?;
                 (config, Vmm::Nestvm)
             }
@@ -90,6 +85,7 @@ pub fn lay_out(
                 io,
                 vmm,
                 config,
+                is_sized_by_nestvm,
             },
         );
     }
@@ -136,7 +132,7 @@ fn check_other_vmm(levels: &[Level]) -> Result<()> {
     Ok(())
 }
 
-/// The RAM that a hypervisor needs for itself and for its guest.
+/// The least RAM in which a hypervisor holds its guest.
 pub fn memory_to_hold(guest: Memory, last_vmm: &Vmm) -> Memory {
     let own_mib = match last_vmm {
         Vmm::Nestvm => HYPERVISOR_MIB,
@@ -150,12 +146,11 @@ fn around(
     guest: &LevelConfig,
     options: LevelOptions,
     last_vmm: &Vmm,
-    spare_mib: u32,
 ) -> Result<LevelConfig> {
     let needed = memory_to_hold(guest.memory, last_vmm);
     let enough = LevelOptions {
         vcpus: Some(guest.vcpus),
-        memory: Some(Memory::at_least(needed.mib + spare_mib)),
+        memory: Some(needed),
         sve_vl: Some(guest.sve_vl).filter(|sve| matches!(sve, SveLength::Bits(_))),
         ..Default::default()
     };
@@ -216,22 +211,6 @@ mod tests {
             assert_eq!(pair[0].sve_vl, SveLength::Bits(512));
         }
         assert_eq!((levels[3].memory.mib, levels[3].el2), (8192, El2::Off));
-    }
-
-    #[test]
-    fn a_level_that_pins_its_guest_has_room_for_a_large_kernel() {
-        let l1_mib = |io, kernel| {
-            let mut settings = vec![LevelSettings::default(); 4];
-            settings[3].kernel = kernel;
-            lay_out(settings, &Vmm::Nestvm, Cpu::Max, io).unwrap()[1]
-                .config
-                .memory
-                .mib
-        };
-        let usual = l1_mib(Io::Relay, None);
-        assert_eq!(l1_mib(Io::Direct, None), usual);
-        assert_eq!(l1_mib(Io::Relay, Some(Kernel::Debian)), usual);
-        assert!(l1_mib(Io::Direct, Some(Kernel::Debian)) >= usual + 2 * OTHER_KERNEL_MIB);
     }
 
     #[test]

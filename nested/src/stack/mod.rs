@@ -13,9 +13,11 @@ mod kernels;
 mod launch;
 mod launcher;
 mod layout;
+mod out_of_memory;
 mod refusals;
 mod running;
 mod settings;
+mod sizing;
 mod unheeded;
 pub mod values;
 
