@@ -37,9 +37,6 @@ const OTHERS: [&str; 10] = [
 ];
 const VARIANTS: [&str; 3] = ["off", "fp", "tuned"];
 
-/// The packages of `install` differ, so a sample must hold each equally often.
-const PACKAGES: u64 = 5;
-
 /// A stack that boots only if a benchmark that passes the filter needs it.
 struct LazyStack {
     depth: usize,
@@ -49,9 +46,9 @@ struct LazyStack {
 }
 
 impl LazyStack {
-    /// Criterion asks for as little as one operation, which the marks around it would drown. So
-    /// every sample is the mean of between a fifth and the whole of the usual window.
-    fn sample(&self, workload: &str, variant: &str, iterations: u64) -> anyhow::Result<Cost> {
+    /// Criterion asks for as little as one operation, which the marks around it would drown, or for
+    /// millions. So every sample is the mean of the usual window.
+    fn sample(&self, workload: &str, variant: &str) -> anyhow::Result<Cost> {
         let mut slot = self.bench.borrow_mut();
         let bench = match &mut *slot {
             Some(bench) => bench,
@@ -60,11 +57,7 @@ impl LazyStack {
                 Some(io) => Bench::boot_reaching_host(self.depth, io)?,
             }),
         };
-        let usual = bench.default_ops_of(workload)?;
-        // For the shortest, it asks for millions.
-        let ops = iterations.clamp(usual.div_ceil(5), usual);
-        let multiple = if workload == "install" { PACKAGES } else { 1 };
-        bench.measure(workload, variant, ops.next_multiple_of(multiple))
+        bench.measure_usual_window(workload, variant)
     }
 }
 
@@ -90,7 +83,7 @@ fn measure<M: Measurement + 'static>(
             let id = BenchmarkId::new(format!("L{}{path}", stack.depth), variant);
             group.bench_function(id, |bencher| {
                 bencher.iter_custom(|iterations| {
-                    match stack.sample(workload, variant, iterations) {
+                    match stack.sample(workload, variant) {
                         Ok(cost) => total(cost, iterations as f64),
                         Err(error) => panic!("{error:#}"),
                     }

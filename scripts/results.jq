@@ -28,3 +28,31 @@ def table(heading):
     | [if .key == 0 then "`\($workload)`" else "" end, ($row[0].depth | tostring)]
       + [$columns[] as $column | first($row[] | select(heading == $column) | cell) // ""]
     | line );
+
+# A row for each workload and processor, and a column for each depth and path.
+def by_path:
+  def find($depth; $io): first(.[] | select(.depth == $depth and .io == $io)) // null;
+  def name:
+    "`\(.workload)`"
+    + (if .disk_delay_us then ", `--disk-delay \(.disk_delay_us)us`" else "" end)
+    + (if .vcpus > 1 then ", `--vcpus \(.vcpus)`" else "" end);
+  [.[].runs[]] as $runs
+  | ($runs | map([.depth, .io]) | unique | sort_by(.[0], .[1] != "relay")) as $columns
+  | (["Workload", "Processor"]
+      + ($columns | map("L\(.[0])" + if .[0] == 1 then "" elif .[1] == "relay" then ", relayed" else ", direct" end))
+      + ["L3 direct against L1, in time"]
+    | line),
+    "|---|---|--:|" + ($columns | map("--:|") | add),
+    ( ($runs | map(name) | distinct[]) as $name
+    | $runs | map(select(name == $name)) | group_by(.cpu) | to_entries[]
+    | .value as $row
+    | [if .key == 0 then $name else "" end, "`\($row[0].cpu)`"]
+      + [$columns[] as [$depth, $io] | $row | find($depth; $io) | if . then cell else "" end]
+      + [$row | find(3; "direct").ns_per_op / find(1; "direct").ns_per_op | figure + "×"]
+    | line );
+
+# From runs of `sleep`.
+def idle:
+  (["Command", "L0's traps a second"] | line),
+  "|---|--:|",
+  (.[].runs[] | ["`\(.command)`", (.levels[0].traps_per_op / .ns_per_op * 1e9 | figure)] | line);

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fmt;
 
-use nestvm_protocol::{Blocks, FpUse, IoReach, Job, Workload};
+use nestvm_protocol::{Blocks, FpUse, IoReach, Job, Length, Workload};
 
 use crate::variant::Variant;
 use crate::workload;
@@ -16,7 +16,7 @@ pub struct Case {
     pub fp: FpUse,
     pub blocks: Blocks,
     pub command: Vec<OsString>,
-    pub ops: u64,
+    pub length: Length,
     pub ends: IoEnds,
 }
 
@@ -36,8 +36,8 @@ impl Case {
             fp: self.fp,
             blocks: self.blocks,
             command: self.command.clone(),
-            warm_up_ops: workload::warm_up_ops(self.workload, self.ops),
-            ops: self.ops,
+            warm_up: workload::warm_up(self.workload, self.length),
+            length: self.length,
             switches: self.variant.switches(depth),
         }
     }
@@ -45,11 +45,12 @@ impl Case {
 
 impl fmt::Display for Case {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let (workload, plural) = (name(&self.workload), if self.ops == 1 { "" } else { "s" });
-        write!(
-            out,
-            "{workload}, {}, {} operation{plural}",
-            self.variant, self.ops
-        )
+        write!(out, "{}, {}", name(&self.workload), self.variant)?;
+        match self.length {
+            Length::Ops(1) => write!(out, ", 1 operation"),
+            Length::Ops(ops) => write!(out, ", {ops} operations"),
+            Length::Time(span) if span.stretch == 1 => Ok(()),
+            Length::Time(span) => write!(out, ", {} times as long", span.stretch),
+        }
     }
 }

@@ -13,6 +13,7 @@ use crate::workload;
 pub struct Meter {
     stack: Stack,
     vmm_memory_kib: Vec<u64>,
+    lockdep: Vec<bool>,
 }
 
 impl Meter {
@@ -34,6 +35,7 @@ impl Meter {
         Ok(Self {
             stack,
             vmm_memory_kib: Vec::new(),
+            lockdep: Vec::new(),
         })
     }
 
@@ -49,6 +51,11 @@ impl Meter {
         &self.vmm_memory_kib
     }
 
+    /// Whether lockdep was on at each level after the latest case, if the stack watches that.
+    pub fn lockdep(&self) -> &[bool] {
+        &self.lockdep
+    }
+
     /// Waits for the oldest case that is under way.
     pub fn result_of(&mut self, launch: &Launch, case: &Case) -> Result<Run> {
         self.result_with(launch, case, |_| Ok(()))
@@ -61,28 +68,33 @@ impl Meter {
         case: &Case,
         mut observe: impl FnMut(&Event) -> Result<()>,
     ) -> Result<Run> {
-        let windows = case.job(launch.depth()).windows();
-        let mut next = || self.next_window(launch, case, case.ops / windows, &mut observe);
-        let mut mean = next()?;
+        let mut next = || self.next_window(launch, case, &mut observe);
+        let (mut mean, mut is_continued) = next()?;
+        if !case.workload.is_the_vmms() {
+            return Ok(mean);
+        }
         let mut times = vec![mean.ns_per_op];
-        for earlier in 1..windows {
-            let window = next()?;
+        while is_continued && mean.key.ops < case.length.most_ops() {
+            let window;
+            (window, is_continued) = next()?;
             times.push(window.ns_per_op);
-            mean.average_in(&window, earlier);
+            mean.average_in(&window, mean.key.ops);
+            mean.key.ops += 1;
         }
-        if case.workload.is_the_vmms() {
-            mean.latency_ns = Latency::of(times);
+        if is_continued {
+            return Err(self.stack.out_of_turn());
         }
+        mean.latency_ns = Latency::of(times);
         Ok(mean)
     }
 
+    /// With whether another is to follow.
     fn next_window(
         &mut self,
         launch: &Launch,
         case: &Case,
-        ops: u64,
         observe: &mut impl FnMut(&Event) -> Result<()>,
-    ) -> Result<Run> {
+    ) -> Result<(Run, bool)> {
         let is_profiled = launch.host.plan.attachments.resources.profiles;
         loop {
             let event = self.stack.next()?;
@@ -98,15 +110,19 @@ impl Meter {
                         progress::say(format_args!("| {}", printable(line)));
                     }
                     self.vmm_memory_kib.clone_from(&measurement.vmm_memory_kib);
+                    self.lockdep.clone_from(&measurement.lockdep);
                     observe(&event)?;
-                    return Ok(self.run(launch, case, measurement, ops));
+                    if std::env::var_os("K_RAW").is_some() { let m = &measurement.marks[0]; eprintln!("RAW {} {:?} ops {} ms {:.1}", launch.progress.label, Vec::from_iter(m.windows(2).map(|p| p[1].traps - p[0].traps)), measurement.ops, measurement.elapsed_ns as f64 / 1e6); } // DEBUG
+                    let run = self.run(launch, case, measurement);
+                    return Ok((run, measurement.is_continued));
                 }
                 _ => return Err(self.stack.out_of_turn()),
             }
         }
     }
 
-    fn run(&self, launch: &Launch, case: &Case, measurement: &Measurement, ops: u64) -> Run {
+    fn run(&self, launch: &Launch, case: &Case, measurement: &Measurement) -> Run {
+        let ops = measurement.ops;
         let levels = window::per_operation(&measurement.marks, ops)
             .into_iter()
             .enumerate()
@@ -142,6 +158,7 @@ impl Meter {
             case,
         });
         key.kernel.clone_from(&kernels[launch.depth()]);
+        key.ops = measurement.ops;
         key.sve_vl = measurement.sve_bits;
         key.fell_back_at = self.stack.fell_back_at();
         if key.fell_back_at.is_some() {
@@ -163,7 +180,8 @@ fn is_sound(measurement: &Measurement, depth: usize) -> bool {
         .latency
         .iter()
         .flat_map(|latency| latency.named());
-    measurement.marks.len() == depth
+    (1..=workload::MAX_OPS).contains(&measurement.ops)
+        && measurement.marks.len() == depth
         && measurement.marks.iter().all(|marks| marks.len() == MARKS)
         && latencies.all(|(_, ns)| (0.0..1e18).contains(&ns))
 }

@@ -1,8 +1,11 @@
 //! What each workload needs, and how much of it makes a measurement.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
+use nestvm_images::PageSize;
 use nestvm_protocol::values::size;
-use nestvm_protocol::{Blocks, Io, IoReach, SCRATCH_REGION_BYTES, STREAM_MESSAGE_BYTES, Workload};
+use nestvm_protocol::{Blocks, Io, IoReach, Length, Memory, Span, SCRATCH_REGION_BYTES, STREAM_MESSAGE_BYTES, Workload};
 
 use nestvm_vmm::config::MAX_DELAY_US;
 
@@ -10,43 +13,80 @@ use crate::host::Host;
 
 pub const MAX_QUEUE_DEPTH: u32 = 128;
 
-/// Operations that span dozens of timer ticks, and take the emulator seconds.
-pub fn default_ops(workload: Workload, host: Host, depth: usize) -> u64 {
+/// The most operations of one window.
+pub const MAX_OPS: u64 = 1_000_000_000;
+
+/// Each has a window of its own, of which nestvm keeps the time.
+const MAX_VMM_OPS: u64 = 1_000_000;
+
+const WARM_UP: Duration = Duration::from_millis(20);
+
+/// What a guest's kernel and its initramfs take of its RAM.
+const GUEST_OVERHEAD_MIB: u64 = 64;
+
+fn knob(name: &str, usual: u64) -> u64 { std::env::var(name).map_or(usual, |it| it.parse().unwrap()) } // DEBUG
+
+/// The window of a workload without `--ops`. The stack finds how many operations fill it.
+///
+/// The fewer traps the work causes itself, the more a stray tick or wake-up weighs, and the faster
+/// the emulator runs it. So such work gets more time. `pages` is from [`untouched_pages`].
+pub fn span(workload: Workload, io: Io, depth: usize, pages: u64) -> Span {
     use Workload::*;
-    // At depth 1 on the emulator; the divisor for each further level; the factor for hardware.
-    let (at_depth_1, divisor, on_hardware) = match workload {
-        Mmio | BlkRead | FsRead | FsStat => (5_000, 5, 20),
-        BlkWrite | Vsock | Ipi => (2_500, 5, 20),
-        BlkSeq | NetRr | NetStream | VsockStream => (1_250, 5, 20),
-        Timer => (400, 2, 5),
-        // Whole passes over its five packages.
-        Install => (20, 2, 4),
-        // Only timer ticks make these dearer at depth.
-        Syscall => (1_000_000, 1, 10),
-        Ctxsw | Messaging => (30_000, 1, 10),
-        Pagefault => (32_768, 1, 2),
-        Boot => (4, 2, 1),
-        Restore | RestoreUffd | SnapshotDiff => (8, 2, 4),
-        Command => (1, 1, 1),
-        Mixed => (2_000, 2, 20),
-    };
-    let ops: u64 = match host {
-        Host::Emulator => at_depth_1,
-        Host::Kvm => at_depth_1 * on_hardware,
-    };
-    let fewest = at_depth_1.min(if workload.is_the_vmms() { 1 } else { 5 });
-    (1..depth).fold(ops, |ops, _| ops / divisor).max(fewest)
+    let needs = WorkloadRequirements::default().with(workload);
+    let is_lent = !needs.boots && (needs.scratch_disk || needs.network || needs.folder);
+    let is_direct = is_lent && io == Io::Direct && depth > 1;
+    let least = Duration::from_millis(match workload {
+        Syscall | Ctxsw | Messaging => knob("K_QUIET", 1000),
+        Pagefault => knob("K_MEDIUM", 400),
+        _ if is_direct => knob("K_MEDIUM", 400),
+        _ => knob("K_BUSY", 100),
+    });
+    Span {
+        least,
+        most: (least * 2).max(Duration::from_millis(knob("K_MOST", 400))),
+        // Five rounds of the others make up for the difference.
+        standard_error: if varies(workload) { 0.02 } else { 0.01 },
+        stretch: 1,
+        most_ops: match workload {
+            // The rest is for the warm-up.
+            Pagefault => pages * 9 / 10,
+            _ if needs.boots => MAX_VMM_OPS,
+            _ => MAX_OPS,
+        },
+    }
 }
 
-pub fn warm_up_ops(workload: Workload, ops: u64) -> u64 {
-    match workload {
+pub fn warm_up(workload: Workload, length: Length) -> Length {
+    match (workload, length) {
         // A stack's first boot is the warm-up, and a command may not be repeatable.
-        Workload::Command | Workload::Mixed => 0,
-        _ if workload.is_the_vmms() => 0,
+        (Workload::Boot | Workload::Command | Workload::Mixed, _) => Length::Ops(0),
+        _ if workload.is_the_vmms() => Length::Ops(1),
         // One pass over its packages.
-        Workload::Install => 5,
-        _ => (ops / 10).clamp(10, 1000),
+        (Workload::Install, _) => Length::Ops(5),
+        (_, Length::Ops(ops)) => Length::Ops((ops / 10).clamp(10, 1000)),
+        (_, Length::Time(span)) => Length::Time(Span {
+            least: WARM_UP,
+            most: Duration::from_millis(knob("K_WARM", 20)),
+            stretch: 1,
+            most_ops: span.most_ops / 10,
+            ..span
+        }),
     }
+}
+
+/// How many operations `pagefault` has new pages for.
+pub fn untouched_pages(memory: Memory, page: PageSize) -> u64 {
+    let spare_mib = u64::from(memory.mib).saturating_sub(GUEST_OVERHEAD_MIB);
+    (spare_mib << 10) / page as u64 * 9 / 10
+}
+
+/// The reads in a round of `check soak`, which is no measurement.
+pub fn soak_ops(host: Host, depth: usize) -> u64 {
+    let at_depth_1 = match host {
+        Host::Emulator => 2_000,
+        Host::Kvm => 40_000,
+    };
+    (at_depth_1 >> (depth - 1)).max(5)
 }
 
 /// Whether threads race in the last hypervisor, so that even in virtual time windows differ.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use nestvm_protocol::Latency;
 
 /// 8 MiB of them.
-pub const MAX_LAPS: u64 = 1 << 20;
+const MAX_LAPS: u64 = 1 << 20;
 
 #[cfg(target_arch = "aarch64")]
 pub fn counter() -> u64 {

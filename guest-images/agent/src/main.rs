@@ -20,6 +20,7 @@ mod leaf;
 mod measure;
 mod network;
 mod own_disks;
+mod pace;
 mod profile;
 mod program;
 mod session;

@@ -1,56 +1,92 @@
 //! Runs one job between marks, at which every hypervisor reads its counters.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nestvm_protocol::{
-    Event, Job, MARKS, Measurement, Readings, Rendezvous, Request, Workload, WorkloadResources,
+    Event, Job, Length, MARKS, Measurement, Readings, Rendezvous, Request, Span, Workload,
+    WorkloadResources,
 };
 
-use crate::laps::{self, Laps};
+use crate::laps::Laps;
+use crate::pace::Metronome;
 use crate::uplink::Uplink;
-use crate::workload::{self, VectorUse};
+use crate::workload::{self, VectorUse, Work};
+use crate::{laps, pace};
+
+/// A window is at least so many times as long as a mark, whose cost varies.
+const MARKS_IN_A_WINDOW: u32 = 2;
+const MAX_SECOND_PASS_OPS: u64 = 100_000;
 
 pub fn run(job: &Job, resources: &WorkloadResources, uplink: &mut Uplink) -> Result<Measurement> {
     let vectors = VectorUse::new(job.fp)?;
     // By its answer, every hypervisor has also set up its side of the resources.
     rendezvous(Rendezvous::Switch(job.switches.clone()), uplink)?;
     let mut workload = workload::open(job, resources)?;
-    let mut laps = Laps::with_room_for(job.ops);
-    let mut run = |ops, laps: &mut Laps| {
-        laps.note();
-        workload.run(ops, vectors, laps)
-    };
+    let mut run = |length, laps: &mut Laps| perform(&mut *workload, length, vectors, laps);
     // Reading the counter would add 2% to so short an operation, so it is timed in a second pass.
     let is_brief = job.workload == Workload::Syscall;
-    let mut untimed = Laps::default();
-    run(job.warm_up_ops, &mut untimed)?;
-    let (mut measurement, ()) = window(
-        || rendezvous(Rendezvous::Mark, uplink),
-        || run(job.ops, if is_brief { &mut untimed } else { &mut laps }),
-    )?;
+    let (mut untimed, start) = (Laps::default(), Instant::now());
+    let warm_up_ops = run(job.warm_up, &mut untimed)?;
+    let mut laps = Laps::with_room_for(match job.length {
+        _ if is_brief => job.length.most_ops().min(MAX_SECOND_PASS_OPS),
+        Length::Ops(ops) => ops,
+        Length::Time(span) => foreseen_ops(span, warm_up_ops, start.elapsed()),
+    });
+
+    let mut metronome = Metronome::start();
+    for _ in 1..MARKS {
+        rendezvous(Rendezvous::Mark, uplink)?;
+        metronome.await_beat();
+    }
+    let mut length = job.length;
+    if let Length::Time(span) = &mut length {
+        span.least = span.least.max(MARKS_IN_A_WINDOW * metronome.period());
+        span.most = span.most.max(span.least);
+    }
+    let (mut measurement, ops) =
+        timed(|| run(length, if is_brief { &mut untimed } else { &mut laps }))?;
+    rendezvous(Rendezvous::Mark, uplink)?;
+
+    measurement.ops = ops;
     if is_brief {
-        run(job.ops.min(laps::MAX_LAPS), &mut laps)?;
+        run(Length::Ops(ops.min(MAX_SECOND_PASS_OPS)), &mut laps)?;
     }
     if let Some((latency, typical)) = laps.summary(laps::hertz()) {
         measurement.latency = Some(latency);
         measurement.readings.typical = (!is_brief).then_some(typical);
     }
     measurement.output = workload.finish().context("the work went wrong")?;
+    measurement.output.extend(format!("PERIOD {:?}", metronome.period()).bytes()); // DEBUG
     measurement.sve_bits = crate::sve::longest();
     Ok(measurement)
 }
 
-/// Times `work`, between the last two of the marks.
-pub fn window<T>(
-    mut mark: impl FnMut() -> Result<()>,
-    work: impl FnOnce() -> Result<T>,
-) -> Result<(Measurement, T)> {
-    (1..MARKS).try_for_each(|_| mark())?;
+/// Returns the number of operations, once all have ended.
+fn perform(work: &mut dyn Work, length: Length, vectors: VectorUse, laps: &mut Laps) -> Result<u64> {
+    let (step, start) = (work.step(), Instant::now());
+    laps.note();
+    let mut run = |ops| work.run(ops, vectors, laps);
+    let ops = match length {
+        Length::Ops(ops) => run(ops).map(|()| ops)?,
+        Length::Time(span) => pace::fill(span, step, || start.elapsed(), run)?,
+    };
+    work.drain()?;
+    Ok(ops)
+}
+
+/// Generously, since a warm-up is slower than what follows.
+fn foreseen_ops(span: Span, warm_up_ops: u64, warm_up: Duration) -> u64 {
+    let times = (span.most * span.stretch).as_nanos() / warm_up.as_nanos().max(1) + 1;
+    let ops = u64::try_from(4 * times * u128::from(warm_up_ops));
+    ops.unwrap_or(u64::MAX).max(4096).min(span.most_ops)
+}
+
+/// Times `work`, which the caller puts between the last two of the marks.
+pub fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(Measurement, T)> {
     let (start, first_reading) = (Instant::now(), laps::counter());
     let outcome = work()?;
     let (last_reading, elapsed) = (laps::counter(), start.elapsed());
-    mark()?;
     let measurement = Measurement {
         elapsed_ns: elapsed.as_nanos().try_into()?,
         readings: Readings {

@@ -1,14 +1,16 @@
 //! The workloads that the last hypervisor does itself, with guests that it starts for them.
 
 use std::process::Child;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use nestvm_protocol::{
-    Event, Job, MARKS, Measurement, Rendezvous, Request, TrapCounters, VmmRecord, Workload,
+    Event, Job, Length, MARKS, Measurement, Rendezvous, Request, TrapCounters, VmmRecord, Workload,
 };
 
 use crate::boot;
-use crate::measure::{rendezvous, window};
+use crate::measure::{rendezvous, timed};
+use crate::pace::Tally;
 use crate::snapshots::{self, Backend, Base};
 use crate::switches::Switchboard;
 use crate::uplink::Uplink;
@@ -19,6 +21,8 @@ struct Timer<'a> {
     level: usize,
     record: VmmRecord,
     uplink: Uplink,
+    /// Marks are left out meanwhile.
+    is_warming_up: bool,
 }
 
 /// Carries out jobs at `level`, whose `defaults` switch each new guest.
@@ -33,6 +37,7 @@ pub fn serve(
         level,
         record: machine.record()?,
         uplink,
+        is_warming_up: false,
     };
     while let Some(request) = timer.uplink.requests.receive()? {
         let Request::Measure(jobs) = request else {
@@ -63,22 +68,62 @@ impl Timer<'_> {
             Workload::RestoreUffd => Backend::Uffd,
             Workload::SnapshotDiff => return self.time_diffs(job),
             _ => {
-                return (0..job.windows()).try_for_each(|_| {
+                return self.repeat(job, |timer| {
                     let mut command = machine.command(boot::PROBE_ROLE)?;
-                    self.time_start(|| boot::start(machine, &mut command))
+                    timer.time_start(|| boot::start(machine, &mut command))
                 });
             }
         };
         let base = Base::take(machine)?;
-        (0..job.windows()).try_for_each(|_| {
+        self.repeat(job, |timer| {
             let mut restore = base.prepare(backend)?;
-            self.time_start(|| restore.run())
+            timer.time_start(|| restore.run())
         })
     }
 
+    /// Measures and reports one operation after another. Only the last one's output is kept.
+    fn repeat(
+        &mut self,
+        job: &Job,
+        mut measure: impl FnMut(&mut Self) -> Result<Measurement>,
+    ) -> Result<()> {
+        self.is_warming_up = true;
+        (0..job.warm_up.most_ops()).try_for_each(|_| measure(self).map(drop))?;
+        self.is_warming_up = false;
+        let mut tally = match job.length {
+            Length::Ops(_) => None,
+            Length::Time(span) => Some(Tally::new(span)),
+        };
+        for done in 1.. {
+            let mut measurement = measure(self)?;
+            let time = Duration::from_nanos(measurement.elapsed_ns);
+            let is_last =
+                done == job.length.most_ops() || tally.as_mut().is_some_and(|it| it.add(1, time));
+            (measurement.ops, measurement.is_continued) = (1, !is_last);
+            measurement.output.retain(|_| is_last);
+            measurement.sve_bits = self.machine.sve_bits();
+            measurement.vmm = self.record.clone();
+            (self.uplink.events).send(&Event::Measured(Box::new(measurement)))?;
+            if is_last {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn window<T>(&mut self, work: impl FnOnce() -> Result<T>) -> Result<(Measurement, T)> {
+        if self.is_warming_up {
+            return timed(work);
+        }
+        (1..MARKS).try_for_each(|_| self.meet(Rendezvous::Mark))?;
+        let outcome = timed(work)?;
+        self.meet(Rendezvous::Mark)?;
+        Ok(outcome)
+    }
+
     /// Times the start of a VMM, and then ends it.
-    fn time_start(&mut self, start: impl FnOnce() -> Result<Child>) -> Result<()> {
-        let (mut measurement, mut vmm) = window(|| self.meet(Rendezvous::Mark), start)?;
+    fn time_start(&mut self, start: impl FnOnce() -> Result<Child>) -> Result<Measurement> {
+        let (mut measurement, mut vmm) = self.window(start)?;
         let counters = self.machine.counters(vmm.id()).read()?;
         // The VM did not exist before the last window.
         let unborn = TrapCounters {
@@ -87,34 +132,30 @@ impl Timer<'_> {
         };
         measurement.marks = vec![[vec![unborn; MARKS - 1], vec![counters]].concat()];
         self.machine.end(&mut vmm)?;
-        self.report(measurement)
+        Ok(measurement)
     }
 
     fn time_diffs(&mut self, job: &Job) -> Result<()> {
         let mut guest = snapshots::Writer::start(self.machine)?;
         let mut sizes = Vec::new();
-        for done in 1..=job.windows() {
+        self.repeat(job, |timer| {
             guest.write_and_pause()?;
-            let (mut measurement, ()) = window(|| self.meet(Rendezvous::Mark), || guest.save())?;
+            let (mut measurement, ()) = timer.window(|| guest.save())?;
             // A guest that is paused takes no traps.
-            measurement.marks = vec![vec![self.machine.counters(guest.pid()).read()?; MARKS]];
-            sizes.push(guest.take_sizes()?);
-            if done == job.windows() {
-                let mean_kib =
-                    |part: usize| sizes.iter().map(|it| it[part]).sum::<u64>() / done / 1024;
-                let (memory, state, vmm) = (mean_kib(0), mean_kib(1), &self.record.version);
+            measurement.marks = vec![vec![timer.machine.counters(guest.pid()).read()?; MARKS]];
+            let taken = guest.take_sizes()?;
+            if !timer.is_warming_up {
+                sizes.push(taken);
+                let mean_kib = |part: usize| {
+                    sizes.iter().map(|it| it[part]).sum::<u64>() / sizes.len() as u64 / 1024
+                };
+                let (memory, state, vmm) = (mean_kib(0), mean_kib(1), &timer.record.version);
                 let line =
                     format!("{vmm}: a diff has {memory} KiB of memory and {state} KiB of state");
                 measurement.output = line.into();
             }
-            self.report(measurement)?;
-        }
+            Ok(measurement)
+        })?;
         guest.end()
-    }
-
-    fn report(&self, mut measurement: Measurement) -> Result<()> {
-        measurement.sve_bits = self.machine.sve_bits();
-        measurement.vmm = self.record.clone();
-        Ok((self.uplink.events).send(&Event::Measured(Box::new(measurement)))?)
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::ops::Range;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -25,20 +26,39 @@ pub struct Job {
     pub blocks: Blocks,
     /// The program and the arguments of `Workload::Command`.
     pub command: Vec<OsString>,
-    pub warm_up_ops: u64,
-    pub ops: u64,
+    pub warm_up: Length,
+    pub length: Length,
     /// One entry per hypervisor, L0 first.
     pub switches: Vec<Switches>,
 }
 
-impl Job {
-    /// How many `Measurement`s answer it. A VMM's operations are measured one by one, to leave out their ends.
-    pub fn windows(&self) -> u64 {
-        match self.workload.is_the_vmms() {
-            true => self.ops,
-            false => 1,
+/// How much work to do.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Length {
+    Ops(u64),
+    Time(Span),
+}
+
+impl Length {
+    pub fn most_ops(self) -> u64 {
+        match self {
+            Self::Ops(ops) => ops,
+            Self::Time(span) => span.most_ops,
         }
     }
+}
+
+/// A length by the clock of the level that does the work.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Span {
+    pub least: Duration,
+    pub most: Duration,
+    /// Between those, it ends once its parts give the mean time to within this fraction.
+    pub standard_error: f64,
+    /// It is then made so many times as long.
+    pub stretch: u32,
+    /// It ends after so many, whatever the time.
+    pub most_ops: u64,
 }
 
 /// The requests of a block workload.
@@ -164,6 +184,9 @@ pub enum Rendezvous {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Measurement {
+    pub ops: u64,
+    /// Another answers the same job. A VMM's operations are measured one by one, to leave out their ends.
+    pub is_continued: bool,
     pub elapsed_ns: u64,
     /// Unless the operations overlap, or cannot be told apart.
     pub latency: Option<Latency>,
@@ -177,6 +200,8 @@ pub struct Measurement {
     pub vmm: VmmRecord,
     /// If watched, what each VMM has allocated beyond guest RAM, L0 first.
     pub vmm_memory_kib: Vec<u64>,
+    /// If watched, whether lockdep is on at each level, L0 first.
+    pub lockdep: Vec<bool>,
     /// The end of what a command printed.
     #[serde(with = "serde_bytes")]
     pub output: Vec<u8>,

@@ -111,7 +111,7 @@ fn plan(args: &mut Args) -> Result<(Launcher, Reach, Vec<Cell>)> {
     );
     let doublings = [!args.work.patch.is_empty(), args.baseline_kernel.is_some()];
     let sides =
-        (stacks.len() * args.work.variant.len()) << doublings.iter().filter(|it| **it).count();
+        (stacks.len() * args.work.variant.len() * args.work.stretch.len()) << doublings.iter().filter(|it| **it).count();
     ensure!(
         sides <= 2,
         "these options make {sides} profiles, and a difference takes two; vary only one of them"

@@ -82,7 +82,9 @@ impl Journal {
         );
         if let Some(mut mean) = runs.remove(&cell.index) {
             let mut rounds = mean.rounds.take().unwrap_or_else(|| rounds_of(&mean));
-            mean.average_in(&run, rounds.count() as u64);
+            let earlier = rounds.count() as u64;
+            mean.average_in(&run, earlier);
+            mean.key.ops = (mean.key.ops * earlier + run.key.ops) / (earlier + 1);
             run.add_to(&mut rounds);
             run = Run {
                 rounds: Some(rounds),

@@ -48,14 +48,16 @@ fn stacks(profile: &Profile) -> BTreeMap<String, u64> {
     stacks
 }
 
-/// Each stack, with its count in each profile.
+/// Each stack, with its count in each profile, as if all had as many operations as the longest.
 fn counts(report: &Report) -> BTreeMap<String, Vec<u64>> {
     let mut counts = BTreeMap::new();
+    let ops = |profile: &Profile| profile.run.key.ops;
+    let most = report.profiles.iter().map(ops).max().unwrap_or(1);
     for (side, profile) in report.profiles.iter().enumerate() {
         for (stack, count) in stacks(profile) {
             counts
                 .entry(stack)
-                .or_insert(vec![0; report.profiles.len()])[side] = count;
+                .or_insert(vec![0; report.profiles.len()])[side] = (count * most + ops(profile) / 2) / ops(profile);
         }
     }
     counts

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use nestvm_protocol::values::name;
-use nestvm_protocol::{Blocks, SveLength, Workload};
+use nestvm_protocol::{Blocks, Length, SveLength, Workload};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -132,8 +132,12 @@ key! {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     packages: Vec<String> = Dimension::new(TieBreak, "{}").may_change();
 
+    /// Over several rounds, the mean.
     ops: u64 = Dimension::new(TieBreak, "--ops {}").may_change(),
-        planned: |setup| setup.case.ops;
+        planned: |setup| match setup.case.length {
+            Length::Ops(ops) => ops,
+            Length::Time(_) => 0,
+        };
 
     /// The ssh destination that ran it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -168,6 +172,14 @@ key! {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     attached: Option<String> = Dimension::new(Title, "{}"),
         planned: |setup| setup.case.ends.attached.clone();
+
+    /// Present if the window was sized by time. `ops` is then an outcome, and tells no runs apart.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    stretch: Option<u32> = Dimension::new(TieBreak, "--stretch {}").may_change(),
+        planned: |setup| match setup.case.length {
+            Length::Ops(_) => None,
+            Length::Time(span) => Some(span.stretch),
+        };
 }
 
 /// What is known of a run before its stack boots.
@@ -221,6 +233,14 @@ pub struct Mismatch {
 }
 
 impl Key {
+    /// As [`Self::coordinates`], but `ops` is empty unless the user chose it.
+    pub fn chosen_coordinates(&self) -> Vec<Coordinate> {
+        let mut all = self.coordinates();
+        let outcomes = (all.iter_mut()).filter(|at| at.name == "ops" && self.stretch.is_some());
+        outcomes.for_each(|at| at.value.clear());
+        all
+    }
+
     pub fn coordinates_at(&self, place: Place) -> impl Iterator<Item = Coordinate> + use<> {
         let all = self.coordinates().into_iter();
         all.filter(move |coordinate| coordinate.dimension.place == place)
@@ -256,7 +276,7 @@ impl Key {
 
     /// A setting that only one of the two has recorded is taken to agree.
     pub fn mismatches(&self, other: &Self) -> Vec<Mismatch> {
-        let (own, others) = (self.coordinates(), other.coordinates());
+        let (own, others) = (self.chosen_coordinates(), other.chosen_coordinates());
         let mut found = Vec::new();
         for (level, settings) in self.settings.iter().enumerate().rev() {
             for (name, value) in settings {
@@ -315,7 +335,7 @@ pub mod tests {
             fp: FpUse::Fpsimd,
             blocks: workload::blocks(Workload::Mmio, None, None).unwrap(),
             command: Vec::new(),
-            ops: 100,
+            length: Length::Ops(100),
             ends: Default::default(),
         };
         let levels = &launcher.stacks()[0];

@@ -29,7 +29,7 @@ impl Labels {
     pub fn of(runs: &[(&Key, &str)]) -> Self {
         let drafts = runs.iter().map(|(key, _)| Draft {
             key,
-            coordinates: key.coordinates(),
+            coordinates: key.chosen_coordinates(),
             words: Vec::new(),
         });
         let mut drafts: Vec<_> = drafts.collect();
@@ -201,6 +201,9 @@ mod tests {
         };
         assert_eq!(labels(&[key(""), longer])[1], "tuned, --ops 500");
         assert_eq!(labels(&[key(""), key("")]), ["tuned", "tuned (2)"]);
+        let timed = |ops, stretch| Key { ops, stretch: Some(stretch), ..key("") };
+        assert_eq!(labels(&[timed(400, 1), timed(401, 1)])[1], "tuned (2)");
+        assert_eq!(labels(&[timed(400, 1), timed(4000, 10)])[1], "tuned, --stretch 10");
 
         let long = |end| key(&format!("--boot-args {}{end}", "a".repeat(1500)));
         let [first, second] = labels(&[long(1), long(2)]).try_into().unwrap();

@@ -11,6 +11,7 @@ use super::run::Counts;
 use crate::progress::printable;
 
 const REAL_WINDOW: usize = MARKS - 2;
+const SYSREG_CLASS: &str = "SYS64";
 
 /// `levels` holds `MARKS` readings for each hypervisor, L0 first.
 pub fn per_operation(levels: &[Vec<TrapCounters>], ops: u64) -> Vec<Counts> {
@@ -43,11 +44,20 @@ struct Level<'a> {
 
 impl Level<'_> {
     fn counts(&self) -> Counts {
+        // Where the last mark was cheaper than the typical one, a count stops at zero. So that each
+        // sum still holds its parts, it is made of them.
+        let by_sysreg = self.rates(|mark| &mark.by_sysreg);
+        let mut by_class = self.rates(|mark| &mark.by_class);
+        if !by_sysreg.is_empty() {
+            let class = by_class.entry(SYSREG_CLASS.into()).or_default();
+            *class = class.max(by_sysreg.values().sum());
+        }
+        let total = self.rate(|mark| mark.traps);
         Counts {
             complete: self.marks.iter().all(|mark| mark.complete),
-            traps_per_op: self.rate(|mark| mark.traps),
-            by_class: self.rates(|mark| &mark.by_class),
-            by_sysreg: self.rates(|mark| &mark.by_sysreg),
+            traps_per_op: total.max(by_class.values().sum()),
+            by_class,
+            by_sysreg,
             events: self.rates(|mark| &mark.events),
         }
     }
@@ -86,5 +96,19 @@ mod tests {
         let [counts] = per_operation(&[marks.into()], 10).try_into().unwrap();
         assert_eq!(counts.traps_per_op, 3.0);
         assert_eq!(counts.by_class, [("SYS64".into(), 3.0)].into());
+    }
+
+    #[test]
+    fn a_cheap_last_mark_takes_nothing_from_the_works_own_traps() {
+        // Each of 100 operations rings a doorbell, and the last mark takes 30 traps less than 50.
+        let marks = [(0, 0), (50, 0), (100, 0), (150, 0), (170, 100)];
+        let marks = marks.map(|(marking, doorbells)| TrapCounters {
+            complete: true,
+            traps: marking + doorbells,
+            by_class: [("ERET".into(), marking), ("DABT_LOW".into(), doorbells)].into(),
+            ..Default::default()
+        });
+        let [counts] = per_operation(&[marks.into()], 100).try_into().unwrap();
+        assert_eq!((counts.traps_per_op, counts.by_class["DABT_LOW"]), (1.0, 1.0));
     }
 }

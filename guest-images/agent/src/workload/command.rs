@@ -32,7 +32,7 @@ impl UsersCommand {
             .map_err(anyhow::Error::msg)?;
         command
             .args(arguments)
-            .env("NESTVM_OPS", job.ops.to_string())
+            .env("NESTVM_OPS", job.length.most_ops().to_string())
             .stdin(Stdio::null())
             .stdout(output.try_clone()?)
             .stderr(output.try_clone()?);

@@ -1,6 +1,5 @@
 //! `install`: unpacks Debian packages onto a new ext4 file system, as carefully as dpkg does.
 
-use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -16,14 +15,12 @@ use crate::program;
 
 const DEVICE: &str = "/dev/vdb";
 const MOUNT_POINT: &str = "/mnt";
-/// Each pass over the packages starts in an empty root, until this many fill the disk.
-const ROOTS: usize = 16;
+/// Each pass over the packages replaces the last, so that all after the first are alike.
+const ROOT: &str = "/mnt/root";
 
 pub struct Install {
     packages: Vec<Vec<u8>>,
     installed: usize,
-    /// Each root with the number of a package that it holds.
-    contents: BTreeSet<(PathBuf, usize)>,
 }
 
 impl Install {
@@ -36,7 +33,6 @@ impl Install {
         Ok(Self {
             packages: (installer.packages.iter().map(fs::read)).collect::<Result<_, _>>()?,
             installed: 0,
-            contents: BTreeSet::new(),
         })
     }
 }
@@ -51,23 +47,24 @@ impl Work for Install {
     fn run(&mut self, ops: u64, vectors: VectorUse, laps: &mut Laps) -> Result<()> {
         for _ in 0..ops {
             vectors.touch();
-            let count = self.packages.len();
-            let (pass, package) = (self.installed / count, self.installed % count);
-            let root = Path::new(MOUNT_POINT).join((pass % ROOTS).to_string());
-            unpack(&self.packages[package], &root).context("cannot unpack a package")?;
-            self.contents.insert((root, package));
+            let package = &self.packages[self.installed % self.packages.len()];
+            unpack(package, Path::new(ROOT)).context("cannot unpack a package")?;
             self.installed += 1;
             laps.note();
         }
         Ok(())
     }
 
+    fn step(&self) -> u64 {
+        self.packages.len() as u64
+    }
+
     /// Checks the files as the disk has them, and not as the cache does.
     fn finish(&mut self) -> Result<Vec<u8>> {
         umount(MOUNT_POINT)?;
         mount_disk()?;
-        for (root, package) in &self.contents {
-            verify(&self.packages[*package], root)?;
+        for package in self.packages.iter().take(self.installed) {
+            verify(package, Path::new(ROOT))?;
         }
         umount(MOUNT_POINT)?;
         Ok(Vec::new())

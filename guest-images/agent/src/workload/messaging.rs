@@ -14,6 +14,9 @@ use super::{Laps, VectorUse, Work, pattern};
 /// Of senders, and of receivers.
 const COUNT: usize = 20;
 const MESSAGE_WORDS: usize = 13;
+/// The threads meet after so many messages. Left alone they drift apart, and the cost of a message
+/// would depend on how many there are.
+const ROUND: u64 = 8_000;
 
 /// Threads that wait for a number of messages to exchange among them all. Message `n` goes from
 /// sender `n / COUNT % COUNT` to receiver `n % COUNT`.
@@ -90,12 +93,22 @@ fn receive(
     Ok(())
 }
 
-impl Work for Group {
-    fn run(&mut self, ops: u64, _: VectorUse, _: &mut Laps) -> Result<()> {
+impl Group {
+    fn exchange(&mut self, messages: u64) -> Result<()> {
         const GONE: &str = "a thread has gone";
         for member in &self.members {
-            member.send(ops.try_into()?).context(GONE)?;
+            member.send(messages.try_into()?).context(GONE)?;
         }
         (self.members.iter()).try_for_each(|_| self.outcomes.recv().context(GONE)?)
+    }
+}
+
+impl Work for Group {
+    fn run(&mut self, ops: u64, _: VectorUse, _: &mut Laps) -> Result<()> {
+        (0..ops.div_ceil(ROUND)).try_for_each(|done| self.exchange(ROUND.min(ops - done * ROUND)))
+    }
+
+    fn step(&self) -> u64 {
+        ROUND
     }
 }

@@ -37,6 +37,7 @@ impl Mixed {
         };
         let mut work = (self.open)(&job, &self.resources)?;
         work.run(ops, VectorUse::new(job.fp)?, &mut Laps::default())?;
+        work.drain()?;
         work.finish().map(drop)
     }
 }

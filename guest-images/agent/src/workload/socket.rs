@@ -19,6 +19,9 @@ const MESSAGE_WORDS: usize = STREAM_MESSAGE_BYTES as usize / 8;
 const REQUESTS: u8 = b'r';
 const STREAM: u8 = b's';
 
+/// In place of a message's number, this asks whether all so far were intact. Nothing follows it.
+const QUERY: u64 = u64::MAX;
+
 const SERVER_GONE: &str = "the workload's server has gone";
 
 pub fn serve_tcp(network: Network) -> Result<()> {
@@ -31,6 +34,12 @@ pub fn serve_tcp(network: Network) -> Result<()> {
 pub fn dial_tcp(network: Network) -> Result<File> {
     let stream = TcpStream::connect((network.gateway(), TCP_PORT));
     plain(stream.context("cannot reach the workload's server over TCP")?)
+}
+
+/// TCP would otherwise start slowly again after the marks, which can take longer than its timeout.
+pub fn keep_window_when_idle() -> Result<()> {
+    const SETTING: &str = "/proc/sys/net/ipv4/tcp_slow_start_after_idle";
+    std::fs::write(SETTING, "0").with_context(|| format!("cannot write {SETTING}"))
 }
 
 fn plain(stream: TcpStream) -> Result<File> {
@@ -56,17 +65,19 @@ fn answer(mut client: File) -> Result<()> {
         }
     }
     let mut message = vec![0; MESSAGE_WORDS];
-    let mut number = 0;
+    let (mut number, mut intact) = (0, true);
     loop {
-        let mut count = [0; 8];
-        client.read_exact(&mut count)?;
-        let mut intact = true;
-        for _ in 0..u64::from_le_bytes(count) {
-            client.read_exact(bytemuck::cast_slice_mut(&mut message))?;
-            intact &= message[0] == number && pattern::matches(&message[1..], 0);
-            number += 1;
+        let bytes = bytemuck::cast_slice_mut(&mut message);
+        let first = client.read(bytes)?;
+        let received = first.max(size_of::<u64>());
+        client.read_exact(&mut bytes[first..received])?;
+        if bytes.starts_with(&QUERY.to_ne_bytes()) {
+            client.write_all(&[intact.into()])?;
+            continue;
         }
-        client.write_all(&[intact.into()])?;
+        client.read_exact(&mut bytes[received..])?;
+        intact &= message[0] == number && pattern::matches(&message[1..], 0);
+        number += 1;
     }
 }
 
@@ -117,7 +128,6 @@ impl Stream {
 
 impl Work for Stream {
     fn run(&mut self, ops: u64, vectors: VectorUse, laps: &mut Laps) -> Result<()> {
-        self.server.write_all(&ops.to_le_bytes())?;
         for _ in 0..ops {
             vectors.touch();
             let bytes = bytemuck::cast_slice(&self.message);
@@ -125,6 +135,11 @@ impl Work for Stream {
             self.message[0] += 1;
             laps.note();
         }
+        Ok(())
+    }
+
+    fn drain(&mut self) -> Result<()> {
+        (self.server.write_all(&QUERY.to_ne_bytes())).context(SERVER_GONE)?;
         let intact = read_byte(&mut self.server).context(SERVER_GONE)?;
         ensure!(intact == 1, "the stream arrived changed");
         Ok(())
@@ -147,8 +162,10 @@ mod tests {
             thread::spawn(|| answer(OwnedFd::from(far).into()));
             let mut stream = Stream::over(OwnedFd::from(near).into()).unwrap();
             stream.run(3, vectors, &mut Laps::default()).unwrap();
+            stream.drain().unwrap();
             stream.message[changed_word] += 1;
-            let error = stream.run(1, vectors, &mut Laps::default()).unwrap_err();
+            stream.run(1, vectors, &mut Laps::default()).unwrap();
+            let error = stream.drain().unwrap_err();
             assert_eq!(error.to_string(), "the stream arrived changed");
         }
     }

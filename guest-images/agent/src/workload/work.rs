@@ -7,9 +7,19 @@ use crate::laps::Laps;
 
 /// A workload that is set up and ready.
 pub trait Work {
-    /// Does this many operations, each after a use of `vectors`, and has finished them on return.
-    /// It notes the end of each that has one of its own.
+    /// Does this many operations, each after a use of `vectors`. It notes the end of each that has
+    /// one of its own.
     fn run(&mut self, ops: u64, vectors: VectorUse, laps: &mut Laps) -> Result<()>;
+
+    /// Any multiple of so many operations costs the same for each.
+    fn step(&self) -> u64 {
+        1
+    }
+
+    /// Waits for the operations that are still under way.
+    fn drain(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     /// Checks what would have disturbed the measurement, and returns any output for the user.
     fn finish(&mut self) -> Result<Vec<u8>> {

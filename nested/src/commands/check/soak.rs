@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use nestvm_protocol::{FpUse, Vcpus, Workload};
+use nestvm_protocol::{FpUse, Length, Vcpus, Workload};
 
 use crate::case::Case;
 use crate::copies::Copies;
@@ -58,11 +58,7 @@ pub fn execute(args: &Args) -> Result<bool> {
         blocks: workload::blocks(Workload::Mixed, None, None)?,
         command: Vec::new(),
         ends: Default::default(),
-        ops: args.ops.unwrap_or(workload::default_ops(
-            Workload::Mixed,
-            launch.host.reach.host,
-            depth,
-        )),
+        length: Length::Ops(args.ops.unwrap_or(workload::soak_ops(launch.host.reach.host, depth))),
     };
 
     stop::catch_signals()?;

@@ -13,9 +13,7 @@ use crate::commands::attach;
 use crate::copies::{Copies, CopyIn};
 use crate::stack::StackArgs;
 use crate::variant::Variant;
-use crate::workload::{MAX_QUEUE_DEPTH, block_size, disk_delay, uses_folder};
-
-const MAX_OPS: u64 = 1_000_000_000;
+use crate::workload::{MAX_OPS, MAX_QUEUE_DEPTH, block_size, disk_delay, uses_folder};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -37,9 +35,12 @@ pub struct Args {
     /// The vector registers to use between operations
     #[arg(long, default_value = "fpsimd")]
     pub fp: FpUse,
-    /// Operations per measurement [default: suits the workload, the depth and the host]
+    /// Operations per measurement [default: as many as give a steady figure]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=MAX_OPS))]
     pub ops: Option<u64>,
+    /// Measure for this many times as long as usual; 1,10 shows how far a figure depends on that
+    #[arg(long, value_name = "N[,N]", value_delimiter = ',', default_value = "1", conflicts_with_all = ["ops", "command"], value_parser = clap::value_parser!(u32).range(1..=1000))]
+    pub stretch: Vec<u32>,
     /// Requests that a block workload submits together [default: 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_QUEUE_DEPTH.into()))]
     pub queue_depth: Option<u32>,

@@ -4,7 +4,7 @@ use std::path;
 
 use anyhow::{Context, Result, ensure};
 use nestvm_images::{PageSize, ReadyMade};
-use nestvm_protocol::{FpUse, Io, IoReach, Memory, SveLength, Vcpus, Workload};
+use nestvm_protocol::{FpUse, Io, IoReach, Length, Memory, SveLength, Vcpus, Workload};
 
 use super::args::Args;
 use super::io_ends;
@@ -15,8 +15,6 @@ use crate::stack::values::{Kernel, Vmm};
 use crate::stack::{Launcher, Level, equip};
 use crate::{progress, workload};
 
-/// What a guest's kernel and its initramfs take of its RAM.
-const GUEST_OVERHEAD_MIB: u64 = 64;
 /// What a level needs to keep a snapshot, beyond the snapshot's RAM.
 const SNAPSHOT_SPARE_MIB: u32 = 128;
 
@@ -78,7 +76,7 @@ pub fn all(args: &Args, launcher: &Launcher, host: &Reach) -> Result<Vec<Cell>> 
             for stack in same_depth {
                 let kernels = launcher.kernels().choose(host, stack)?;
                 let pages = launcher.kernels().pages(&kernels[stack.len() - 1])?;
-                let case = case(args, workload, host.host, stack, pages)?;
+                let case = case(args, workload, stack, pages)?;
                 for is_patched in &patchings {
                     planned.push((levels_for(args, workload, stack), *is_patched, case.clone()));
                 }
@@ -94,7 +92,12 @@ pub fn all(args: &Args, launcher: &Launcher, host: &Reach) -> Result<Vec<Cell>> 
         }
         for variant in &args.variant {
             case.variant = variant.clone();
-            cells.push(Cell::new(cells.len(), host.host, &levels, &case));
+            for stretch in &args.stretch {
+                if let Length::Time(span) = &mut case.length {
+                    span.stretch = *stretch;
+                }
+                cells.push(Cell::new(cells.len(), host.host, &levels, &case));
+            }
         }
     }
     Ok(cells)
@@ -103,29 +106,27 @@ pub fn all(args: &Args, launcher: &Launcher, host: &Reach) -> Result<Vec<Cell>> 
 fn case(
     args: &Args,
     workload: Workload,
-    host: Host,
     levels: &[Level],
     page: PageSize,
 ) -> Result<Case> {
     let depth = levels.len() - 1;
-    let mut ops = args
-        .ops
-        .unwrap_or(workload::default_ops(workload, host, depth));
+    let pages = workload::untouched_pages(levels[depth].config.memory, page);
+    let span = workload::span(workload, levels[depth].io, depth, pages);
     if workload == Workload::Pagefault {
-        let spare_mib =
-            u64::from(levels[depth].config.memory.mib).saturating_sub(GUEST_OVERHEAD_MIB);
-        let pages = (spare_mib << 10) / page as u64 * 9 / 10;
         ensure!(
             args.ops <= Some(pages),
             "pagefault has {pages} pages to touch; lower --ops, or raise --memory"
         );
-        ops = ops.min(pages);
     }
+    let length = match args.ops {
+        None if workload != Workload::Command => Length::Time(span),
+        ops => Length::Ops(ops.unwrap_or(1)),
+    };
     let (bytes, queue_depth) = match workload::is_block(workload) {
         true => (args.block_size, args.queue_depth),
         false => (None, None),
     };
-    let case = Case {
+    let mut case = Case {
         workload,
         variant: Default::default(),
         fp: args.fp,
@@ -134,11 +135,11 @@ fn case(
             Workload::Command => args.command.clone(),
             _ => Vec::new(),
         },
-        ops,
+        length,
         ends: io_ends::of(args, workload),
     };
     if args.reach == IoReach::Host && depth > 1 {
-        io_ends::check_uncached(&case, &levels[depth])?;
+        io_ends::keep_uncached(&mut case, &levels[depth])?;
     }
     Ok(case)
 }

@@ -2,7 +2,7 @@
 //! run records of them.
 
 use anyhow::{Result, ensure};
-use nestvm_protocol::{Caching, Io, IoReach, SCRATCH_REGION_BYTES, Workload};
+use nestvm_protocol::{Caching, Io, IoReach, Length, SCRATCH_REGION_BYTES, Workload};
 
 use super::args::Args;
 use crate::case::{Case, IoEnds};
@@ -11,6 +11,8 @@ use crate::stack::{LaunchOptions, Level};
 use crate::workload;
 
 const PAGE_BYTES: u32 = 4096;
+/// A window that must end sooner is too short to be a default.
+const FEWEST_UNCACHED_READS: u64 = 1000;
 
 pub fn check(args: &Args, levels: &[Level]) -> Result<()> {
     let deepest = &levels[levels.len() - 1];
@@ -64,17 +66,20 @@ pub fn of(args: &Args, workload: Workload) -> IoEnds {
 }
 
 /// Firecracker always reads through its level's page cache, so it may read each page only once.
-pub fn check_uncached(case: &Case, deepest: &Level) -> Result<()> {
+pub fn keep_uncached(case: &mut Case, deepest: &Level) -> Result<()> {
     if !matches!(deepest.vmm, Vmm::Firecracker(_)) {
         return Ok(());
     }
-    let reads = case.ops + workload::warm_up_ops(case.workload, case.ops);
     let bytes = case.blocks.bytes;
+    let blocks = u64::from(SCRATCH_REGION_BYTES / bytes);
+    let is_read = matches!(case.workload, Workload::BlkRead | Workload::BlkSeq);
+    if is_read && let Length::Time(span) = &mut case.length {
+        span.most_ops = (blocks * 9 / 10).max(FEWEST_UNCACHED_READS);
+    }
+    let reads = case.length.most_ops() + workload::warm_up(case.workload, case.length).most_ops();
     ensure!(
         match case.workload {
-            Workload::BlkRead | Workload::BlkSeq => {
-                bytes.is_multiple_of(PAGE_BYTES) && reads <= (SCRATCH_REGION_BYTES / bytes).into()
-            }
+            _ if is_read => bytes.is_multiple_of(PAGE_BYTES) && reads <= blocks,
             other => !matches!(other, Workload::Command | Workload::Install),
         },
         "Firecracker cannot bypass its level's page cache, which would answer this; have blk-read \

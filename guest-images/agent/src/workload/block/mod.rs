@@ -157,6 +157,10 @@ impl Work for Transfers {
         Ok(())
     }
 
+    fn step(&self) -> u64 {
+        self.queue.depth() as u64
+    }
+
     /// Reads back what was written, in a few large requests.
     fn finish(&mut self) -> Result<Vec<u8>> {
         if self.access != Access::RandomWrite {
