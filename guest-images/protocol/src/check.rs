@@ -134,6 +134,8 @@ pub struct Report {
     pub cpus: usize,
     /// The vector length of each checker, in bits. Empty without SVE.
     pub sve_vls: Vec<u16>,
+    /// Whether it has FPMR, which every round then holds too.
+    pub fpmr: bool,
     /// Verified rounds that held V registers, and in which the disturbance did happen.
     pub fpsimd_rounds: BTreeMap<Disturbance, u64>,
     /// The same for Z, P and FFR.

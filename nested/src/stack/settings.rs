@@ -48,8 +48,8 @@ pub struct Settings {
     /// SVE vector length. `measure` takes a list [default: the host's; on the emulator 256, or 128 on neoverse-n2]
     #[arg(long = "sve-vl", value_name = "BITS|off", value_delimiter = ',')]
     pub sve_lengths: Option<Vec<SveLength>>,
-    /// Add options to the kernel: ftrace, perf, or a fragment of a .config; may be repeated
-    #[arg(long, value_name = "ftrace|perf|FILE")]
+    /// Add options to the kernel: ftrace, perf, debug, or a fragment of a .config; may be repeated
+    #[arg(long, value_name = "ftrace|perf|debug|FILE")]
     pub kconfig: Option<Vec<Kconfig>>,
     /// Build the kernel from this tarball or directory, which is never changed
     #[arg(long, value_name = "PATH")]

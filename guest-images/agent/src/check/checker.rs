@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::compare::compare;
 use super::cpus::Cpus;
-use super::hold::{Action, hold, step_over};
+use super::hold::{Action, has_fpmr, hold, step_over};
 use super::pattern::{HANDLER, Owner, Pattern, Registers, Shape};
 use crate::sve;
 use crate::workload::block::RandomRead;
@@ -117,11 +117,16 @@ impl Checker {
             }
             None => Shape::Fpsimd,
         };
-        catch_breakpoints(owner, widest)?;
+        let pattern = Pattern {
+            owner,
+            round: 0,
+            has_fpmr: has_fpmr(),
+        };
+        catch_breakpoints(pattern, widest)?;
         let turn = File::options().read(true).write(true).open(&setup.turn)?;
         let open_devices = || anyhow::Ok((RegisterWrite::open()?, RandomRead::open()?));
         Ok(Self {
-            pattern: Pattern { owner, round: 0 },
+            pattern,
             widest,
             expected: Box::new(Registers::ZERO),
             found: Box::new(Registers::ZERO),
@@ -220,8 +225,8 @@ impl Checker {
         };
         self.pattern.round = self.pattern.round.wrapping_add(1);
         self.pattern.fill(&mut self.expected, shape);
-        // SAFETY: `new` chose `widest` and catches breakpoints, and `round` passes only addresses
-        // that are valid for their action.
+        // SAFETY: `new` chose `widest`, looked for FPMR and catches breakpoints, and `round` passes
+        // only addresses that are valid for their action.
         let result = unsafe { hold(&self.expected, &mut self.found, shape, action) };
         if matches!(action, Action::SystemCall(..)) {
             self.expected.discard_sve(shape);
@@ -234,12 +239,12 @@ impl Checker {
     }
 }
 
-static CLOBBERER: OnceLock<(Owner, Shape)> = OnceLock::new();
+static CLOBBERER: OnceLock<(Pattern, Shape)> = OnceLock::new();
 static SIGNALS: AtomicU32 = AtomicU32::new(0);
 
-fn catch_breakpoints(checker: Owner, shape: Shape) -> Result<()> {
-    let process = HANDLER;
-    CLOBBERER.get_or_init(|| (Owner { process, ..checker }, shape));
+fn catch_breakpoints(mut pattern: Pattern, shape: Shape) -> Result<()> {
+    pattern.owner.process = HANDLER;
+    CLOBBERER.get_or_init(|| (pattern, shape));
     let handler = SigHandler::SigAction(clobber);
     let action = SigAction::new(handler, SaFlags::SA_SIGINFO, SigSet::empty());
     // SAFETY: the handler neither allocates nor takes a lock.
@@ -249,11 +254,11 @@ fn catch_breakpoints(checker: Owner, shape: Shape) -> Result<()> {
 
 /// Overwrites every register, so that only the signal frame has the checker's.
 extern "C" fn clobber(_: libc::c_int, _: *mut libc::siginfo_t, context: *mut libc::c_void) {
-    if let Some(&(owner, shape)) = CLOBBERER.get() {
+    if let Some(&(first, shape)) = CLOBBERER.get() {
         let round = SIGNALS.fetch_add(1, Ordering::SeqCst);
         let (mut pattern, mut found) = (Registers::ZERO, Registers::ZERO);
-        Pattern { owner, round }.fill(&mut pattern, shape);
-        // SAFETY: `shape` is the checker's own, and the action is empty.
+        Pattern { round, ..first }.fill(&mut pattern, shape);
+        // SAFETY: the registers are those that the checker holds, and the action is empty.
         unsafe { hold(&pattern, &mut found, shape, &Action::Nothing) };
     }
     // SAFETY: with SA_SIGINFO, the kernel passes the interrupted context here.

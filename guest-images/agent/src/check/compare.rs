@@ -3,7 +3,8 @@
 use nestvm_protocol::check::{Disturbance, Mismatch};
 
 use super::pattern::{
-    FFR, Pattern, Registers, Shape, VECTORS, bit_range, owner_of_granule, owner_of_word,
+    FFR, Pattern, Registers, Shape, VECTORS, bit_range, owner_of_fpmr, owner_of_granule,
+    owner_of_word,
 };
 
 /// The first wrong piece of one register.
@@ -46,6 +47,7 @@ pub fn compare(
         .chain((0..predicates).filter_map(|number| predicate(expected, found, shape, number)))
         .chain(control("FPSR", |all| all.fpsr, Some(previous.fpsr())))
         .chain(control("FPCR", |all| all.fpcr, Some(previous.fpcr())))
+        .chain(fpmr(expected, found))
         .collect();
 
     let first = differences.first()?;
@@ -63,6 +65,17 @@ pub fn compare(
             None => "unknown (no recognisable pattern)".into(),
         },
         wrong_registers: differences.iter().map(|d| d.register.clone()).collect(),
+    })
+}
+
+fn fpmr(expected: &Registers, found: &Registers) -> Option<Difference> {
+    (expected.fpmr != found.fpmr).then(|| Difference {
+        register: "FPMR".into(),
+        range: String::new(),
+        digits: 16,
+        expected: expected.fpmr,
+        found: found.fpmr,
+        whose: owner_of_fpmr(found.fpmr),
     })
 }
 
@@ -138,7 +151,11 @@ mod tests {
     fn pattern(level: usize, sibling: bool, process: u8, round: u32) -> Pattern {
         let machine = Machine { level, sibling };
         let owner = Owner { machine, process };
-        Pattern { owner, round }
+        Pattern {
+            owner,
+            round,
+            has_fpmr: true,
+        }
     }
 
     fn filled(pattern: Pattern, shape: Shape) -> Registers {
@@ -192,7 +209,11 @@ mod tests {
         ] {
             let mismatch = after(SVE, |all| *all = filled(other, SVE)).unwrap();
             assert_eq!(mismatch.whose, format!("{whose}, vector 0[63:0]"));
-            assert_eq!(mismatch.wrong_registers.len(), 32 + 17 + 2, "{whose}");
+            assert_eq!(mismatch.wrong_registers.len(), 32 + 17 + 3, "{whose}");
+
+            let mismatch = after(SVE, |all| all.fpmr = filled(other, SVE).fpmr).unwrap();
+            assert_eq!(mismatch.register, "FPMR");
+            assert_eq!(mismatch.whose, format!("{whose} modulo 16384"));
 
             let mismatch = after(SVE, |all| all.predicates = filled(other, SVE).predicates);
             let owner = format!("probably {},", other.owner);
@@ -207,6 +228,15 @@ mod tests {
                 "kernel-mode NEON in softirq context on CPU 1, round 7, V1[127:64]"
             ]
         );
+    }
+
+    #[test]
+    fn fpmr_has_a_pattern_only_where_it_exists_and_never_a_reserved_value() {
+        let mut last = pattern(8, true, HANDLER, u32::MAX);
+        assert_eq!(filled(last, SVE).fpmr, 0x3f_ff46_4000);
+        assert_ne!(filled(pattern(0, false, 0, 0), SVE).fpmr, 0);
+        last.has_fpmr = false;
+        assert_eq!(filled(last, SVE).fpmr, 0);
     }
 
     #[test]

@@ -21,12 +21,20 @@ pub enum Action<'a> {
     },
 }
 
+/// Whether this level's programs may use FPMR, the mode register of 8-bit floating point.
+pub fn has_fpmr() -> bool {
+    const HWCAP2_FPMR: u64 = 1 << 48;
+    let (_, hwcap2) = rustix::param::linux_hwcap();
+    cfg!(target_arch = "aarch64") && hwcap2 as u64 & HWCAP2_FPMR != 0
+}
+
 /// Does `action` with `pattern` in the registers, and leaves in `found` what they then hold.
 /// Returns the result of a system call.
 ///
 /// # Safety
 ///
-/// The action must be sound in itself, and an SVE `shape` needs a processor with SVE.
+/// The action must be sound in itself. An SVE `shape` needs a processor with SVE, and a pattern
+/// for FPMR one with FPMR.
 #[cfg(target_arch = "aarch64")]
 pub unsafe fn hold(
     pattern: &Registers,
@@ -67,7 +75,8 @@ pub unsafe fn hold(
 
     let result;
     // SAFETY: `Registers` has room for the longest vectors, whatever length is in force. Every
-    // register that changes is declared, except FPCR, which is put back.
+    // register that changes is declared, except FPCR, which is put back, and FPMR, which no
+    // compiled code uses.
     unsafe {
         std::arch::asm!(
             ".arch_extension sve",
@@ -86,6 +95,11 @@ pub unsafe fn hold(
             "ldp x13, x14, [x10]",
             "msr fpsr, x13",
             "msr fpcr, x14",
+            // Older assemblers know FPMR only by its encoding.
+            "ldr x13, [x10, {fpmr}]",
+            "cbz x13, 32f",
+            "msr s3_3_c4_c4_2, x13",
+            "32:",
 
             "tbz x9, #0, 22f",
             "str w1, [x0]",
@@ -116,6 +130,10 @@ pub unsafe fn hold(
             "mrs x13, fpsr",
             "mrs x14, fpcr",
             "stp x13, x14, [x11]",
+            "ldr x13, [x10, {fpmr}]",
+            "cbz x13, 33f",
+            "mrs x13, s3_3_c4_c4_2",
+            "33: str x13, [x11, {fpmr}]",
             "add x13, x11, {vectors}",
             "add x14, x11, x16",
             "cbz x12, 30f",
@@ -132,6 +150,7 @@ pub unsafe fn hold(
             "msr fpcr, x15",
             vectors = const offset_of!(Registers, vectors),
             vector_bytes = const offset_of!(Registers, vector_bytes),
+            fpmr = const offset_of!(Registers, fpmr),
             inout("x0") arguments[0] => result,
             in("x1") arguments[1],
             in("x2") arguments[2],

@@ -1,16 +1,18 @@
-//! This machine's kernel: its NEON exerciser and its warnings.
+//! This machine's kernel: its NEON exerciser, its warnings and lockdep.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, ErrorKind, Seek, SeekFrom, Write};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use nestvm_protocol::Measurement;
 use nestvm_protocol::check::{Counts, WARNING_MARKS};
 
 use crate::kernel_log::{self, PATH as LOG, Record};
 
 const EXERCISER: &str = "/sys/kernel/debug/kernel_neon_stress";
 const WARNING_COUNT: &str = "/sys/kernel/warn_count";
+const LOCKDEP: &str = "/proc/lockdep_stats";
 
 /// Overwrites the registers from task and softirq context, until it is dropped.
 pub struct Exerciser {
@@ -76,6 +78,31 @@ impl Warnings {
             }
         }
     }
+}
+
+/// Fails if a kernel that nestvm booted has warned, and notes whether lockdep watches it.
+/// `panic_on_warn` misses the reports of lockdep, of sleeping in atomic context and of RCU stalls.
+pub fn examine_kernel(_measurement: &mut Measurement) -> Result<()> {
+    if !crate::init::owns_level() {
+        return Ok(());
+    }
+    if let Some(warning) = Warnings::watch(false)?.next()? {
+        bail!("its kernel has warned: {warning}");
+    }
+    match fs::read_to_string(LOCKDEP) {
+        Ok(statistics) => ensure!(
+            lockdep_is_on(&statistics),
+            "its lockdep has turned itself off; its console log says why"
+        ),
+        Err(error) if error.kind() == ErrorKind::NotFound => {}
+        Err(error) => return Err(error).with_context(|| format!("cannot read {LOCKDEP}")),
+    }
+    Ok(())
+}
+
+/// It stops at its first report, and when one of its tables is full.
+fn lockdep_is_on(statistics: &str) -> bool {
+    (statistics.lines()).any(|line| line.split_whitespace().eq(["debug_locks:", "1"]))
 }
 
 fn warning_count() -> Result<u64> {

@@ -31,6 +31,7 @@ use coverage::{Duties, ELISION, Elision, rounds_per_order};
 use cpus::Cpus;
 use guests::Guests;
 use input::Input;
+pub use kernel::examine_kernel;
 use kernel::{Exerciser, Warnings};
 use pair::Pair;
 
@@ -111,6 +112,7 @@ impl Conductor {
         let mut report = Report {
             cpus: self.cpus.count(),
             sve_vls: self.pair.sve_vls().into(),
+            fpmr: hold::has_fpmr(),
             ..Default::default()
         };
         let duties = Duties {

@@ -20,6 +20,10 @@ const ROUND_MASK: u32 = 0xff_ffff;
 const FPSR_BITS: u64 = 0x0800_009f;
 /// AHP, DN, FZ and RMode lie side by side from here.
 const FPCR_SHIFT: u32 = 22;
+/// FPMR's OSM. With the three scales, which are as free, it marks a pattern. The formats have
+/// reserved values, and stay zero.
+const FPMR_MARK: u64 = 1 << 14;
+const FPMR_SCALES: u64 = 0x3f_ff7f_0000;
 
 /// The process number in the patterns of signal handlers.
 pub const HANDLER: u8 = 2;
@@ -51,8 +55,8 @@ pub struct Registers {
     pub fpsr: u64,
     pub fpcr: u64,
     pub vector_bytes: u64,
-    /// Keeps what follows aligned.
-    padding: u64,
+    /// Zero in a pattern if the processor has no FPMR, which is then left alone.
+    pub fpmr: u64,
     pub vectors: [u64; VECTORS * MAX_VECTOR_BYTES / 8],
     pub predicates: [u16; (FFR + 1) * MAX_VECTOR_BYTES / 16],
 }
@@ -62,7 +66,7 @@ impl Registers {
         fpsr: 0,
         fpcr: 0,
         vector_bytes: 0,
-        padding: 0,
+        fpmr: 0,
         vectors: [0; _],
         predicates: [0; _],
     };
@@ -112,6 +116,7 @@ impl fmt::Display for Owner {
 pub struct Pattern {
     pub owner: Owner,
     pub round: u32,
+    pub has_fpmr: bool,
 }
 
 impl Pattern {
@@ -141,6 +146,7 @@ impl Pattern {
 
         registers.fpsr = self.fpsr();
         registers.fpcr = self.fpcr();
+        registers.fpmr = if self.has_fpmr { self.fpmr() } else { 0 };
         registers.vector_bytes = shape.vector_bytes() as u64;
     }
 
@@ -157,6 +163,11 @@ impl Pattern {
     /// Never zero, which is what every other program leaves there.
     pub fn fpcr(self) -> u64 {
         (1 + self.serial() % 31) << FPCR_SHIFT
+    }
+
+    /// LSCALE is the owner, and NSCALE and LSCALE2 are the round.
+    fn fpmr(self) -> u64 {
+        FPMR_MARK | (self.owner.code() << 16 | u64::from(self.round) << 24) & FPMR_SCALES
     }
 }
 
@@ -200,6 +211,12 @@ pub fn owner_of_granule(granule: u16, number: usize, position: usize) -> Option<
     let round = plain >> 4 & 0x1f;
     (usize::from(plain & 0xf) == number && owner.process <= HANDLER)
         .then(|| format!("probably {owner}, round {round} modulo 32"))
+}
+
+/// Whose pattern FPMR holds.
+pub fn owner_of_fpmr(fpmr: u64) -> Option<String> {
+    let (owner, round) = (Owner::from_code(fpmr >> 16), fpmr >> 24);
+    (fpmr & !FPMR_SCALES == FPMR_MARK).then(|| format!("{owner}, round {round} modulo 16384"))
 }
 
 pub fn bit_range(position: usize, width: usize) -> String {

@@ -41,7 +41,9 @@ pub fn execute(args: &Args) -> Result<bool> {
     ensure!(depth > 0, "depth 0 has no VMM to soak; start at depth 1");
     let vcpus_are_open = levels.iter().all(|level| level.options.vcpus.is_none());
     for LevelSettings { options, .. } in &mut levels {
-        *options.boot_args.get_or_insert_default() += " panic_on_warn=1";
+        // The console needs that level for the whole of a report that does not panic.
+        let boot_args = options.boot_args.get_or_insert_default();
+        boot_args.insert_str(0, "panic_on_warn=1 loglevel=5 ");
         options.vcpus = options.vcpus.or(vcpus_are_open.then_some(Vcpus(2)));
     }
     launcher.redescribe(vec![levels])?;

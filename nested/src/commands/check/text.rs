@@ -88,7 +88,7 @@ fn count(counts: &Counts, name: &str) -> String {
 }
 
 fn rounds(stack: &StackOutcome) -> String {
-    let mut header = ["level", "CPUs", "SVE bits"].map(String::from).to_vec();
+    let mut header = ["level", "CPUs", "SVE bits", "FPMR"].map(String::from).to_vec();
     header.extend(Disturbance::ALL.map(|kind| kind.to_string()));
     let machines = stack.phases[0].machines.iter().enumerate();
     let rows = machines.map(|(index, first)| {
@@ -101,6 +101,7 @@ fn rounds(stack: &StackOutcome) -> String {
             } else {
                 lengths.join("/")
             },
+            if first.report.fpmr { "held" } else { "none" }.into(),
         ];
         row.extend(Disturbance::ALL.map(|kind| {
             let reports = stack
