@@ -10,9 +10,9 @@ use anyhow::Result;
 pub const RAM: u64 = 0x8000_0000;
 pub const SERIAL: u64 = 0x4000_2000;
 /// Offsets in the image.
-pub const NESTED_ENTRY: u64 = 0x800;
-pub const STAGE_2: u64 = 0x1000;
-pub const IMAGE_SIZE: usize = 0x2000;
+const NESTED_ENTRY: u64 = 0x800;
+const STAGE_2: u64 = 0x1000;
+const IMAGE_SIZE: usize = 0x2000;
 
 /// E2H, RW, IMO, FMO and VM.
 pub const HCR: u64 = 1 << 34 | 1 << 31 | 1 << 4 | 1 << 3 | 1;
@@ -79,7 +79,7 @@ HYPERVISOR_IMAGE:
 
 // SAFETY: the assembly above defines it, with that size, in memory that nothing writes.
 unsafe extern "C" {
-    pub safe static HYPERVISOR_IMAGE: [u8; IMAGE_SIZE];
+    safe static HYPERVISOR_IMAGE: [u8; IMAGE_SIZE];
 }
 
 pub fn print_image() -> Result<()> {

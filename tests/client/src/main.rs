@@ -1,13 +1,15 @@
 //! The programs that tests need inside a stack, and that busybox lacks.
 
+#[cfg(target_arch = "aarch64")]
+mod bar;
 mod churn;
 mod cycles;
 mod diffs;
 #[cfg(target_arch = "aarch64")]
 mod hypervisor;
 #[cfg(target_arch = "aarch64")]
-mod nested_start;
-mod pairs;
+mod kvm;
+mod mapped;
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -31,12 +33,13 @@ const USAGE: &str = "usage:
   vsock-echo PORT                 send every client of that port its own bytes back
   on-terminal PROGRAM [WORD...]   ... to a new terminal, on which that program runs
   churn DEVICE NAME               rewrite a new disk until it, or the clock, goes wrong
-  access-pairs RESOURCE           load and store register pairs on each page of a PCI BAR
+  access-bar RESOURCE             access each page of a PCI BAR in ways that KVM cannot decode
+  fill-mapped FILE BYTES          write a file's end through a mapping, say so, and stay
   count-cycles                    print how many cycles the PMU counts for a short loop
   compare FILE FILE               name the pages that differ, sooner than cmp
   merge-diff DIFF BASE            copy all but the holes of one file over another
   hypervisor-image                print a kernel whose own guest keeps saying L2
-  start-nested                    start a new vCPU inside that guest, on bare KVM
+  kvm CHECK                       look for one fault of KVM, without a VMM
 Whatever connects waits for its listener to appear.";
 
 fn main() -> Result<()> {
@@ -52,14 +55,16 @@ fn main() -> Result<()> {
         ["vsock-echo", port] => echo(&listen(port)?),
         ["on-terminal", program, ref words @ ..] => on_terminal(program, words),
         ["churn", device, name] => churn::run(device, name),
-        ["access-pairs", resource] => pairs::run(resource),
+        #[cfg(target_arch = "aarch64")]
+        ["access-bar", resource] => bar::access(resource),
+        ["fill-mapped", path, bytes] => mapped::fill(path, bytes.parse()?),
         ["count-cycles"] => cycles::run(),
         ["compare", first, second] => diffs::compare(first, second),
         ["merge-diff", diff, base] => diffs::merge(diff, base),
         #[cfg(target_arch = "aarch64")]
         ["hypervisor-image"] => hypervisor::print_image(),
         #[cfg(target_arch = "aarch64")]
-        ["start-nested"] => nested_start::run(),
+        ["kvm", check] => kvm::run(check),
         _ => bail!(USAGE),
     }
 }

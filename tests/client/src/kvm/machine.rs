@@ -1,0 +1,228 @@
+//! A VM with EL2 on bare KVM, whose vCPUs run a few instructions at a time.
+
+use std::mem::offset_of;
+use std::num::NonZeroUsize;
+use std::ptr::NonNull;
+
+use anyhow::{Context, Result, bail};
+use kvm_bindings::{
+    KVM_ARM_VCPU_HAS_EL2, KVM_DEV_ARM_VGIC_CTRL_INIT, KVM_DEV_ARM_VGIC_GRP_ADDR,
+    KVM_DEV_ARM_VGIC_GRP_CTRL, KVM_REG_ARM_CORE, KVM_REG_ARM64, KVM_REG_ARM64_SYSREG,
+    KVM_REG_SIZE_U64, KVM_VGIC_V3_ADDR_TYPE_DIST, KVM_VGIC_V3_ADDR_TYPE_REDIST, kvm_create_device,
+    kvm_device_attr, kvm_device_type_KVM_DEV_TYPE_ARM_VGIC_V3, kvm_userspace_memory_region,
+    kvm_vcpu_init, user_pt_regs,
+};
+use kvm_ioctls::{DeviceFd, Kvm, VcpuExit, VcpuFd, VmFd};
+use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
+
+use crate::hypervisor::{HCR, NESTED_PSTATE, RAM, SERIAL, VTCR};
+
+pub const PAGE: u64 = 4 << 10;
+pub const BLOCK: u64 = 2 << 20;
+const RAM_BYTES: usize = 16 << 20;
+
+// The first block is the same for the nested guest as for its hypervisor.
+const VECTORS: u64 = RAM;
+const CODE: u64 = RAM + PAGE;
+pub const STAGE_2: u64 = RAM + 4 * PAGE;
+const BLOCKS: u64 = RAM + 5 * PAGE;
+
+pub const fn system_register(op1: u64, crn: u64, crm: u64, op2: u64) -> u64 {
+    let encoding = 3 << 14 | op1 << 11 | crn << 7 | crm << 3 | op2;
+    KVM_REG_ARM64 | KVM_REG_SIZE_U64 | KVM_REG_ARM64_SYSREG as u64 | encoding
+}
+
+const fn core_register(offset: usize) -> u64 {
+    KVM_REG_ARM64 | KVM_REG_SIZE_U64 | KVM_REG_ARM_CORE as u64 | (offset as u64 / 4)
+}
+
+pub const HCR_EL2: u64 = system_register(4, 1, 1, 0);
+pub const VTTBR_EL2: u64 = system_register(4, 2, 1, 0);
+const VTCR_EL2: u64 = system_register(4, 2, 1, 2);
+const VBAR_EL2: u64 = system_register(4, 12, 0, 0);
+const X0: u64 = core_register(0);
+const X9: u64 = core_register(9 * 8);
+const PC: u64 = core_register(offset_of!(user_pt_regs, pc));
+const PSTATE: u64 = core_register(offset_of!(user_pt_regs, pstate));
+
+/// `str x0, [x9]`
+const REPORT: u32 = 0xf900_0120;
+/// `mrs x0, esr_el2; str x0, [x9, #8]`
+const REPORT_EXCEPTION: [u32; 2] = [0xd53c_5200, 0xf900_0520];
+
+#[derive(Clone, Copy)]
+pub enum Level {
+    Hypervisor,
+    Nested,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Outcome {
+    /// With `x0`.
+    Done(u64),
+    /// One that the hypervisor took, with its syndrome.
+    Exception(u64),
+}
+
+#[derive(Clone, Copy)]
+pub struct Ram(NonNull<u8>);
+
+// SAFETY: the mapping is never freed, and holds no Rust value.
+unsafe impl Send for Ram {}
+
+impl Ram {
+    pub fn host_address(self, address: u64) -> *mut u8 {
+        let offset = usize::try_from(address - RAM).ok();
+        (self.0.as_ptr()).wrapping_add(offset.filter(|it| *it < RAM_BYTES).expect("it is RAM"))
+    }
+
+    pub fn write<T>(self, address: u64, value: T) {
+        // SAFETY: callers pass aligned addresses, so the value lies within the mapping too.
+        unsafe { self.host_address(address).cast::<T>().write_volatile(value) };
+    }
+
+    fn write_code(self, address: u64, code: &[u32]) {
+        let places = (address..).step_by(4);
+        places
+            .zip(code)
+            .for_each(|(at, word)| self.write(at, *word));
+    }
+
+    /// Has stage 2 lead the nested guest's block at `address` to `target`. No TLBI follows.
+    pub fn map_block(self, address: u64, target: u64) {
+        self.write(BLOCKS + (address - RAM) / BLOCK * 8, target | 0x7fd);
+    }
+}
+
+pub struct Machine {
+    pub vm: VmFd,
+    pub ram: Ram,
+    pub vcpus: [Vcpu; 2],
+}
+
+impl Machine {
+    /// `flags` are those of its RAM's slot, which is slot 0.
+    pub fn new(flags: u32) -> Result<Self> {
+        let vm = Kvm::new()?.create_vm()?;
+        let length = NonZeroUsize::new(RAM_BYTES).expect("it is not zero");
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: the kernel chooses the address, so no mapping is replaced.
+        let ram =
+            Ram(unsafe { mmap_anonymous(None, length, access, MapFlags::MAP_PRIVATE) }?.cast());
+        let slot = kvm_userspace_memory_region {
+            slot: 0,
+            flags,
+            guest_phys_addr: RAM,
+            memory_size: RAM_BYTES as u64,
+            userspace_addr: ram.host_address(RAM) as u64,
+        };
+        // SAFETY: the mapping has that size, and is never freed.
+        unsafe { vm.set_user_memory_region(slot) }?;
+        (0..16).for_each(|index| ram.write_code(VECTORS + index * 0x80, &REPORT_EXCEPTION));
+        // The devices' GiB, and a table for that of the RAM.
+        ram.write(STAGE_2 + 8, 0x4000_04c1_u64);
+        ram.write(STAGE_2 + 16, BLOCKS | 3);
+        ram.map_block(RAM, RAM);
+
+        let vcpus = [Vcpu::new(&vm, ram, 0)?, Vcpu::new(&vm, ram, 1)?];
+        let gic = create_device(&vm, kvm_device_type_KVM_DEV_TYPE_ARM_VGIC_V3)?;
+        set_up(
+            &gic,
+            &[
+                (KVM_VGIC_V3_ADDR_TYPE_DIST, 0),
+                (KVM_VGIC_V3_ADDR_TYPE_REDIST, 1 << 16),
+            ],
+        )
+        .context("cannot create the GIC")?;
+        for vcpu in &vcpus {
+            for (id, value) in [
+                (HCR_EL2, HCR),
+                (VTCR_EL2, VTCR),
+                (VTTBR_EL2, STAGE_2),
+                (VBAR_EL2, VECTORS),
+                (X9, SERIAL),
+            ] {
+                vcpu.set(id, value)?;
+            }
+        }
+        Ok(Self { vm, ram, vcpus })
+    }
+}
+
+pub fn create_device(vm: &VmFd, type_: u32) -> Result<DeviceFd> {
+    Ok(vm.create_device(&mut kvm_create_device {
+        type_,
+        ..Default::default()
+    })?)
+}
+
+/// Gives a part of the GIC its addresses, and initialises it.
+pub fn set_up(device: &DeviceFd, addresses: &[(u32, u64)]) -> Result<()> {
+    let addresses = addresses
+        .iter()
+        .map(|(name, value)| (KVM_DEV_ARM_VGIC_GRP_ADDR, *name, *value));
+    for (group, name, value) in
+        addresses.chain([(KVM_DEV_ARM_VGIC_GRP_CTRL, KVM_DEV_ARM_VGIC_CTRL_INIT, 0)])
+    {
+        device.set_device_attr(&kvm_device_attr {
+            flags: 0,
+            group,
+            attr: name.into(),
+            addr: &raw const value as u64,
+        })?;
+    }
+    Ok(())
+}
+
+pub struct Vcpu {
+    pub fd: VcpuFd,
+    ram: Ram,
+    code: u64,
+}
+
+impl Vcpu {
+    fn new(vm: &VmFd, ram: Ram, index: u64) -> Result<Self> {
+        let (fd, mut init) = (vm.create_vcpu(index)?, kvm_vcpu_init::default());
+        vm.get_preferred_target(&mut init)?;
+        init.features[0] = 1 << KVM_ARM_VCPU_HAS_EL2;
+        fd.vcpu_init(&init)?;
+        let code = CODE + index * PAGE;
+        Ok(Self { fd, ram, code })
+    }
+
+    pub fn get(&self, id: u64) -> Result<u64> {
+        let mut bytes = [0; 8];
+        self.fd.get_one_reg(id, &mut bytes)?;
+        Ok(u64::from_le_bytes(bytes))
+    }
+
+    pub fn set(&self, id: u64, value: u64) -> Result<()> {
+        self.fd.set_one_reg(id, &value.to_le_bytes())?;
+        Ok(())
+    }
+
+    pub fn execute(&mut self, level: Level, code: &[u32], x0: u64) -> Result<Outcome> {
+        self.ram.write_code(self.code, &[code, &[REPORT]].concat());
+        let state = match level {
+            Level::Hypervisor => NESTED_PSTATE + 4,
+            Level::Nested => NESTED_PSTATE,
+        };
+        for (id, value) in [(PSTATE, state), (PC, self.code), (X0, x0)] {
+            self.set(id, value)?;
+        }
+        self.go_on()
+    }
+
+    pub fn go_on(&mut self) -> Result<Outcome> {
+        let outcome = match self.fd.run()? {
+            VcpuExit::MmioWrite(SERIAL, x0) => Outcome::Done(u64::from_le_bytes(x0.try_into()?)),
+            VcpuExit::MmioWrite(_, x0) => Outcome::Exception(u64::from_le_bytes(x0.try_into()?)),
+            other => bail!("the vCPU has stopped with {other:?}"),
+        };
+        // KVM steps past the write only now.
+        self.fd.set_kvm_immediate_exit(1);
+        let _ = self.fd.run();
+        self.fd.set_kvm_immediate_exit(0);
+        Ok(outcome)
+    }
+}
