@@ -82,11 +82,9 @@ fn measure<M: Measurement + 'static>(
             let path = stack.io.map(|io| format!("-host-{io}")).unwrap_or_default();
             let id = BenchmarkId::new(format!("L{}{path}", stack.depth), variant);
             group.bench_function(id, |bencher| {
-                bencher.iter_custom(|iterations| {
-                    match stack.sample(workload, variant) {
-                        Ok(cost) => total(cost, iterations as f64),
-                        Err(error) => panic!("{error:#}"),
-                    }
+                bencher.iter_custom(|iterations| match stack.sample(workload, variant) {
+                    Ok(cost) => total(cost, iterations as f64),
+                    Err(error) => panic!("{error:#}"),
                 });
             });
         }

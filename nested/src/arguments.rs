@@ -29,7 +29,9 @@ pub fn conceal(variables: &[&OsStr]) -> Result<()> {
         let memory = File::options().write(true).open("/proc/self/mem")?;
         Ok(memory.write_all_at(&words, start.unwrap_or_default().parse()?)?)
     };
-    overwrite().context("cannot hide the values of --env from other users; export them, and write --env NAME")
+    overwrite().context(
+        "cannot hide the values of --env from other users; export them, and write --env NAME",
+    )
 }
 
 /// `word`, with an `x` for each byte of the value if it ends in one of `variables`.
@@ -47,7 +49,8 @@ fn concealed(word: &OsStr, variables: &[&OsStr]) -> Vec<u8> {
 
 /// `words` as a message may quote them.
 pub fn quoted(words: &[String], variables: &[&OsStr]) -> String {
-    let shown = |word: &String| String::from_utf8_lossy(&concealed(word.as_ref(), variables)).into_owned();
+    let shown =
+        |word: &String| String::from_utf8_lossy(&concealed(word.as_ref(), variables)).into_owned();
     shell_words::join(words.iter().map(shown))
 }
 
@@ -58,10 +61,26 @@ mod tests {
     #[test]
     fn a_value_is_hidden_however_its_option_is_written() {
         let variables = ["A=b=c", "HOME", "B=", "C=c"].map(OsStr::new);
-        let words = ["-e", "A=b=c", "-qeA=b=c", "--env=A=b=c", "HOME", "B=", "--depth=2"];
+        let words = [
+            "-e",
+            "A=b=c",
+            "-qeA=b=c",
+            "--env=A=b=c",
+            "HOME",
+            "B=",
+            "--depth=2",
+        ];
         assert_eq!(
             shell_words::split(&quoted(&words.map(Into::into), &variables)).unwrap(),
-            ["-e", "A=xxx", "-qeA=xxx", "--env=A=xxx", "HOME", "B=", "--depth=2"]
+            [
+                "-e",
+                "A=xxx",
+                "-qeA=xxx",
+                "--env=A=xxx",
+                "HOME",
+                "B=",
+                "--depth=2"
+            ]
         );
     }
 }

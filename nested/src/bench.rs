@@ -57,7 +57,9 @@ impl Bench {
             reach: IoReach::Host,
             ..Default::default()
         };
-        Ok(Self(Running::boot(depth, io, requirements, Vcpus(1))?.into()))
+        Ok(Self(
+            Running::boot(depth, io, requirements, Vcpus(1))?.into(),
+        ))
     }
 
     /// Whether stacks are emulated on this machine, and their time therefore virtual.

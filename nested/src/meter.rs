@@ -1,14 +1,14 @@
 //! Takes measurements on one running stack.
 
-use anyhow::Result;
-use nestvm_protocol::{Event, Io, Latency, MARKS, Measurement, Request, Workload};
+use anyhow::{Error, Result};
+use nestvm_protocol::{Aside, Event, Io, Latency, MARKS, Measurement, Request, Workload};
 
 use crate::case::Case;
 use crate::copies::Copies;
 use crate::progress::{self, printable};
 use crate::results::{Key, LevelCost, Run, Setup, window};
-use crate::stack::{Conversation, Launch, Stack};
-use crate::workload;
+use crate::stack::{Conversation, Launch, Loss, Stack, Stopping};
+use crate::{stop, workload};
 
 pub struct Meter {
     stack: Stack,
@@ -97,7 +97,7 @@ impl Meter {
     ) -> Result<(Run, bool)> {
         let is_profiled = launch.host.plan.attachments.resources.profiles;
         loop {
-            let event = self.stack.next()?;
+            let event = (self.stack.next()).map_err(|error| self.end_command(launch, error))?;
             match &event {
                 Event::Traps { .. } | Event::NoTrapLog(_) | Event::Symbols { .. }
                     if is_profiled =>
@@ -112,13 +112,43 @@ impl Meter {
                     self.vmm_memory_kib.clone_from(&measurement.vmm_memory_kib);
                     self.lockdep.clone_from(&measurement.lockdep);
                     observe(&event)?;
-                    if std::env::var_os("K_RAW").is_some() { let m = &measurement.marks[0]; eprintln!("RAW {} {:?} ops {} ms {:.1}", launch.progress.label, Vec::from_iter(m.windows(2).map(|p| p[1].traps - p[0].traps)), measurement.ops, measurement.elapsed_ns as f64 / 1e6); } // DEBUG
+                    if std::env::var_os("K_RAW").is_some() {
+                        let m = &measurement.marks[0];
+                        eprintln!(
+                            "RAW {} {:?} ops {} ms {:.1}",
+                            launch.progress.label,
+                            Vec::from_iter(m.windows(2).map(|p| p[1].traps - p[0].traps)),
+                            measurement.ops,
+                            measurement.elapsed_ns as f64 / 1e6
+                        );
+                    } // DEBUG
                     let run = self.run(launch, case, measurement);
                     return Ok((run, measurement.is_continued));
                 }
                 _ => return Err(self.stack.out_of_turn()),
             }
         }
+    }
+
+    /// If `error` is a signal or a time-out, lets a command that has the user's disks end in order.
+    fn end_command(&mut self, launch: &Launch, error: Error) -> Error {
+        let stack = &mut self.stack;
+        if stop::of(&error).is_none() || !stack.has_storage() {
+            return error;
+        }
+        let stopping = match Stopping::begin(error, stack) {
+            Ok(stopping) => stopping,
+            Err(error) => return error,
+        };
+        let (level, aside) = (launch.depth(), Aside::EndPrograms);
+        Stopping::send(stack, vec![Request::Aside { level, aside }]);
+        Stopping::allow_for_flush(stack);
+        // Its result or its failure comes after the flush.
+        let flushed = match stack.next() {
+            Err(error) if stop::of(&error).is_some() || error.is::<Loss>() => Err(error),
+            _ => Ok(()),
+        };
+        stopping.conclude(flushed, stack)
     }
 
     fn run(&self, launch: &Launch, case: &Case, measurement: &Measurement) -> Run {

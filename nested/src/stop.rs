@@ -16,12 +16,12 @@ pub const POLL: Duration = Duration::from_millis(50);
 
 static CAUGHT_SIGNAL: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Copy, Debug, thiserror::Error)]
 pub enum Stop {
     #[error("timed out after {} s", .0.as_secs_f64())]
     TimedOut(Duration),
     #[error("interrupted")]
-    Interrupted(usize),
+    Interrupted(i32),
     #[error("standard output was closed")]
     OutputClosed,
 }
@@ -52,14 +52,33 @@ pub fn interrupt() {
 }
 
 /// Forgets the signal that was caught, and returns it.
-pub fn take_signal() -> Option<usize> {
-    Some(CAUGHT_SIGNAL.swap(0, Ordering::SeqCst)).filter(|signal| *signal != 0)
+pub fn take_signal() -> Option<i32> {
+    as_signal(CAUGHT_SIGNAL.swap(0, Ordering::SeqCst))
+}
+
+fn as_signal(caught: usize) -> Option<i32> {
+    i32::try_from(caught).ok().filter(|signal| *signal != 0)
 }
 
 pub fn check() -> Result<(), Stop> {
-    match CAUGHT_SIGNAL.load(Ordering::SeqCst) {
-        0 => Ok(()),
-        signal => Err(Stop::Interrupted(signal)),
+    let caught = as_signal(CAUGHT_SIGNAL.load(Ordering::SeqCst));
+    caught.map_or(Ok(()), |signal| Err(Stop::Interrupted(signal)))
+}
+
+/// Until it is dropped, only a further signal makes [`check`] fail.
+pub struct Reprieve(usize);
+
+impl Reprieve {
+    pub fn begin() -> Self {
+        // `timeout` signals its child and then its whole group, which is one request.
+        std::thread::sleep(2 * POLL);
+        Self(CAUGHT_SIGNAL.swap(0, Ordering::SeqCst))
+    }
+}
+
+impl Drop for Reprieve {
+    fn drop(&mut self) {
+        CAUGHT_SIGNAL.fetch_max(self.0, Ordering::SeqCst);
     }
 }
 
@@ -75,21 +94,31 @@ pub fn described(stop: Stop, message: String) -> anyhow::Error {
     Described { stop, message }.into()
 }
 
-fn stop_in(error: &anyhow::Error) -> Option<&Stop> {
+/// The same error, with one more line under its first.
+pub fn with_note(error: anyhow::Error, note: &str) -> anyhow::Error {
+    let mut lines: Vec<_> = format!("{error:#}").lines().map(String::from).collect();
+    lines.insert(1, format!("  {note}"));
+    match of(&error) {
+        Some(stop) => described(*stop, lines.join("\n")),
+        None => anyhow::Error::msg(lines.join("\n")),
+    }
+}
+
+pub fn of(error: &anyhow::Error) -> Option<&Stop> {
     let described = error.downcast_ref().map(|error: &Described| &error.stop);
     described.or(error.downcast_ref())
 }
 
 pub fn is_interruption(error: &anyhow::Error) -> bool {
-    matches!(stop_in(error), Some(Stop::Interrupted(_)))
+    matches!(of(error), Some(Stop::Interrupted(_)))
 }
 
 pub fn exit_status(error: &anyhow::Error) -> u8 {
-    let as_a_shell_would = |signal| u8::try_from(128 + signal).unwrap_or(FAILURE);
-    match stop_in(error) {
+    let as_a_shell_would = |signal: i32| u8::try_from(128 + signal).unwrap_or(FAILURE);
+    match of(error) {
         Some(Stop::TimedOut(_)) => TIME_OUT,
         Some(Stop::Interrupted(signal)) => as_a_shell_would(*signal),
-        Some(Stop::OutputClosed) => as_a_shell_would(SIGPIPE as usize),
+        Some(Stop::OutputClosed) => as_a_shell_would(SIGPIPE),
         None => FAILURE,
     }
 }

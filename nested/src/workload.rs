@@ -5,7 +5,9 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use nestvm_images::PageSize;
 use nestvm_protocol::values::size;
-use nestvm_protocol::{Blocks, Io, IoReach, Length, Memory, Span, SCRATCH_REGION_BYTES, STREAM_MESSAGE_BYTES, Workload};
+use nestvm_protocol::{
+    Blocks, Io, IoReach, Length, Memory, SCRATCH_REGION_BYTES, STREAM_MESSAGE_BYTES, Span, Workload,
+};
 
 use nestvm_vmm::config::MAX_DELAY_US;
 
@@ -24,7 +26,9 @@ const WARM_UP: Duration = Duration::from_millis(20);
 /// What a guest's kernel and its initramfs take of its RAM.
 const GUEST_OVERHEAD_MIB: u64 = 64;
 
-fn knob(name: &str, usual: u64) -> u64 { std::env::var(name).map_or(usual, |it| it.parse().unwrap()) } // DEBUG
+fn knob(name: &str, usual: u64) -> u64 {
+    std::env::var(name).map_or(usual, |it| it.parse().unwrap())
+} // DEBUG
 
 /// The window of a workload without `--ops`. The stack finds how many operations fill it.
 ///

@@ -36,7 +36,7 @@ fn l3_has_the_hosts_disks_and_network_and_cannot_end_a_level_above() {
         .copy(arm64_build("nestvm-test-client"), "/bin/client")
         .current_dir(&here)
         .script(&format!(
-            "client access-pairs /sys/block/vda/device/../resource0
+            "client access-bar /sys/block/vda/device/../resource0
              cat /sys/block/vda/ro; cat /dev/vda >/dev/vdb; nc 10.0.2.2 {port} </dev/vda"
         ))
         .expect_status(0);
@@ -110,7 +110,6 @@ fn a_level_that_cannot_lend_relays_and_the_result_says_so() {
 }
 
 #[test]
-#[ignore = "scripts/test --long runs it"]
 fn so_does_one_on_6_18() {
     assert_relays("[level.1]\nkernel = '6.18'", "use --kernel 7.3");
 }

@@ -6,6 +6,7 @@ mod hypervisors;
 mod inputs;
 mod interruptions;
 mod lost_writes;
+mod stopping;
 
 use std::fs;
 use std::path::Path;
@@ -14,13 +15,14 @@ use std::process::{Child, Command, Stdio};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::harness::{Invocation, assert_mentions, emulated, first_line, image, nestvm};
+use crate::named::Desk;
 
 /// Reserves all memory, since filling it takes many minutes at depth.
 pub const PANIC: &str =
     "cd /proc/sys/vm; echo 1 >panic_on_oom; echo 9999999 >min_free_kbytes; tail /dev/zero";
 
 /// The log that an error message names. Removes it, since it is in the cache.
-fn take_log(error: &str) -> String {
+pub fn take_log(error: &str) -> String {
     let path = Path::new(error.split("console log: ").nth(1).expect(error).trim());
     let log = String::from_utf8_lossy(&fs::read(path).unwrap()).into_owned();
     fs::remove_dir_all(path.parent().unwrap()).unwrap();
@@ -90,6 +92,24 @@ fn a_level_that_cannot_start_is_named_with_its_vmms_reason() {
         ],
     );
     take_log(&error);
+}
+
+#[test]
+fn a_hypervisor_that_runs_out_of_memory_is_named_with_the_cure() {
+    // Its own files leave L0 too little for all of its guest's RAM.
+    let desk = Desk(tempfile::tempdir().unwrap());
+    desk.up("--memory 256M");
+    let mut fill = desk.nestvm("exec dev --level 0");
+    fill.script("fallocate -l 200M /tmp/a; fallocate -l 100M /dev/shm/b")
+        .expect_status(0);
+    let mut grow = desk.nestvm("exec dev");
+    let error = grow
+        .script("fallocate -l 100M /tmp/a; fallocate -l 100M /dev/shm/b")
+        .error(125);
+    assert_mentions(
+        &error,
+        &["L0 failed", "L0 ran out of memory with", "[level.0]"],
+    );
 }
 
 #[test]

@@ -126,7 +126,6 @@ fn an_image_that_cannot_serve_is_refused_by_name() {
 }
 
 #[test]
-#[ignore = "scripts/test --long runs it"]
 fn debian_boots_under_systemd_at_l2_and_keeps_its_changes() {
     let desk = Desk(tempfile::tempdir().unwrap());
     desk.up("--depth 2 --image debian --init");

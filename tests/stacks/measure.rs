@@ -49,7 +49,6 @@ fn the_elision_removes_l3s_fp_traps_on_7_3() {
 }
 
 #[test]
-#[ignore = "scripts/test --long runs it"]
 fn the_elision_removes_l3s_fp_traps_on_6_18() {
     the_elision_removes_l3s_fp_traps("6.18");
 }

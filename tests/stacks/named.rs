@@ -44,7 +44,10 @@ impl Desk {
     pub fn kill_keeper(&self) {
         let kill = format!("kill -9 {}", self.row()["pid"]);
         Command::new("sh").args(["-c", &kill]).expect_status(0);
-        assert_eq!(self.await_state("crashed")["cause"], "its keeper was killed");
+        assert_eq!(
+            self.await_state("crashed")["cause"],
+            "its keeper was killed"
+        );
     }
 
     fn await_state(&self, state: &str) -> Value {
@@ -208,10 +211,17 @@ fn a_keeper_holds_nothing_of_its_callers_and_racing_commands_leave_a_true_state(
     let desk = Desk(tempfile::tempdir().unwrap());
     let at = |name: &str| desk.0.path().join(name);
     // An option may still name one of the caller's descriptors.
-    fs::write(at("stack.toml"), "depth = 0\nhost = 'emulator'\ntimeout = 1200").unwrap();
+    fs::write(
+        at("stack.toml"),
+        "depth = 0\nhost = 'emulator'\ntimeout = 1200",
+    )
+    .unwrap();
     let up = || {
         let mut shell = Command::new("sh");
-        shell.args(["-c", r#"exec 7<stack.toml 8>lock; flock -s 8; "$0" up dev -q --stack /dev/fd/7"#]);
+        shell.args([
+            "-c",
+            r#"exec 7<stack.toml 8>lock; flock -s 8; "$0" up dev -q --stack /dev/fd/7"#,
+        ]);
         shell.arg(env!("CARGO_BIN_EXE_nestvm")).current_dir(&desk.0);
         shell.env("NESTVM_STATE", at("state"));
         shell
@@ -219,14 +229,19 @@ fn a_keeper_holds_nothing_of_its_callers_and_racing_commands_leave_a_true_state(
     let race = |command: &dyn Fn() -> Command| -> Vec<Output> {
         let start = |_| command().stderr(Stdio::piped()).spawn().unwrap();
         let racers: Vec<_> = (0..6).map(start).collect();
-        racers.into_iter().map(|it| it.wait_with_output().unwrap()).collect()
+        racers
+            .into_iter()
+            .map(|it| it.wait_with_output().unwrap())
+            .collect()
     };
     let said = |output: &Output| String::from_utf8_lossy(&output.stderr).into_owned();
 
     let ups = race(&up);
     let losers: Vec<_> = ups.iter().filter(|it| !it.status.success()).collect();
     assert_eq!(losers.len(), 5);
-    losers.iter().for_each(|it| assert_mentions(&said(it), &["up already"]));
+    losers
+        .iter()
+        .for_each(|it| assert_mentions(&said(it), &["up already"]));
     fs::File::open(at("lock")).unwrap().try_lock().unwrap();
 
     // The record still says that it runs, while a new keeper waits to read its stack file.
@@ -235,12 +250,16 @@ fn a_keeper_holds_nothing_of_its_callers_and_racing_commands_leave_a_true_state(
     let mut restart = desk.nestvm("up dev -q --stack pipe").spawn().unwrap();
     let mut pipe = fs::File::create(at("pipe")).unwrap();
     assert_eq!(desk.row()["state"], "starting");
-    pipe.write_all(&fs::read(at("stack.toml")).unwrap()).unwrap();
+    pipe.write_all(&fs::read(at("stack.toml")).unwrap())
+        .unwrap();
     drop(pipe);
     assert!(restart.wait().unwrap().success());
 
     for down in race(&|| desk.nestvm("down dev")) {
-        assert!(down.status.success() || said(&down).contains("no stack dev"), "{down:?}");
+        assert!(
+            down.status.success() || said(&down).contains("no stack dev"),
+            "{down:?}"
+        );
     }
     assert_eq!(desk.row(), Value::Null);
 }

@@ -38,9 +38,15 @@ fn a_guest_reaches_only_the_loopback_ports_that_were_opened_for_it() {
     closed.set_nonblocking(true).unwrap();
     datagrams.set_nonblocking(true).unwrap();
     assert_eq!(closed.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
-    assert_eq!(datagrams.recv(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
+    assert_eq!(
+        datagrams.recv(&mut [0]).unwrap_err().kind(),
+        ErrorKind::WouldBlock
+    );
     assert_mentions(&printed, &["Connection refused", "open\n"]);
-    assert_mentions(&nestvm("run --host-port 80:80").error(125), &["one TCP port"]);
+    assert_mentions(
+        &nestvm("run --host-port 80:80").error(125),
+        &["one TCP port"],
+    );
 }
 
 #[test]
@@ -99,7 +105,11 @@ fn a_server_at_l2_answers_on_loopback_and_a_burst_of_clients_is_queued() {
 
     // While the emulator stands still, a client that finds the backlog full never connects.
     let children = format!("/proc/{0}/task/{0}/children", stack.0.id());
-    let emulator = fs::read_to_string(children).unwrap().trim().parse().unwrap();
+    let emulator = fs::read_to_string(children)
+        .unwrap()
+        .trim()
+        .parse()
+        .unwrap();
     let emulator = Pid::from_raw(emulator).unwrap();
     kill_process(emulator, Signal::STOP).unwrap();
     let connect = |_| TcpStream::connect_timeout(&address, Duration::from_mins(1)).unwrap();

@@ -243,7 +243,6 @@ fn top_shows_a_busy_stack_and_one_vm() {
 }
 
 #[test]
-#[ignore = "scripts/test --long runs it"]
 fn the_backported_series_logs_traps_too() {
     let report = emulated("profile --json --kernel 6.18 --depth 2 --workload mmio").json();
     assert_whole(&report["profiles"][0]);

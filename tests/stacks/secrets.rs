@@ -25,11 +25,16 @@ fn holds(path: &Path, secret: &str) -> bool {
 #[test]
 fn no_argument_list_file_or_notice_shows_a_variables_value() {
     let desk = Desk(tempfile::tempdir().unwrap());
-    let (secret, temporary) = (format!("secret{}", fastrand::u64(..)), desk.0.path().join("tmp"));
+    let (secret, temporary) = (
+        format!("secret{}", fastrand::u64(..)),
+        desk.0.path().join("tmp"),
+    );
     fs::create_dir(&temporary).unwrap();
-    desk.nestvm(&format!("up dev --host emulator --timeout 1200 --env FIRST={secret}"))
-        .env("TMPDIR", &temporary)
-        .expect_status(0);
+    desk.nestvm(&format!(
+        "up dev --host emulator --timeout 1200 --env FIRST={secret}"
+    ))
+    .env("TMPDIR", &temporary)
+    .expect_status(0);
     let mut exec = desk.nestvm(&format!("exec dev -eSECOND={secret}"));
     exec.script("test $FIRST = $SECOND; test -z \"${FIRST##secret*}\"; echo same; cat");
     let exec = exec.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
@@ -43,7 +48,12 @@ fn no_argument_list_file_or_notice_shows_a_variables_value() {
     assert!(!exposes(&temporary, &secret) && !exposes(&desk.0.path().join("state"), &secret));
     // The hypervisor's copy is closed to its other users too.
     let mut search = desk.nestvm("exec dev --level 0");
-    assert_eq!(search.script("find /tmp /nestvm -name initrd -perm -4").text(), "");
+    assert_eq!(
+        search
+            .script("find /tmp /nestvm -name initrd -perm -4")
+            .text(),
+        ""
+    );
     assert!(exec.0.wait().unwrap().success());
 
     desk.kill_keeper();

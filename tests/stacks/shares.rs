@@ -3,9 +3,19 @@
 use std::fs;
 use std::io::Write;
 use std::os::unix::fs::symlink;
-use std::process::Stdio;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
 
-use crate::harness::{Invocation, assert_mentions, emulated, first_line, nestvm, noise};
+use tempfile::TempDir;
+
+use crate::harness::{
+    Invocation, arm64_build, assert_mentions, blank_disk, emulated, first_line, nestvm, noise,
+};
+
+fn system_kernel() -> PathBuf {
+    let images = nestvm("images build --kernel 7.3-system --json").json();
+    images["kernel"].as_str().unwrap().into()
+}
 
 #[test]
 fn a_folder_is_live_in_both_directions_by_every_path() {
@@ -67,4 +77,97 @@ fn a_share_that_cannot_serve_is_refused_by_name() {
             .error(125);
         assert_mentions(&error, &[cause]);
     }
+}
+
+/// Runs nestvm under a shell's `limits`, with the folder `share` at `/s`.
+fn limited(here: &TempDir, limits: &str, options: &str) -> Command {
+    // Nothing is to be built under them.
+    system_kernel();
+    let run = emulated(&format!("run --quiet --share share:/s -w /s {options}"));
+    let mut shell = Command::new("sh");
+    shell.args(["-c", &format!(r#"{limits}; exec "$@" </dev/null"#), "sh"]);
+    shell.arg(run.get_program()).args(run.get_args());
+    shell.copy(arm64_build("nestvm-test-client"), "/bin/client");
+    shell.current_dir(here);
+    shell
+}
+
+fn with_folder() -> (TempDir, PathBuf) {
+    let here = tempfile::tempdir().unwrap();
+    let folder = here.path().join("share");
+    fs::create_dir(&folder).unwrap();
+    (here, folder)
+}
+
+/// Through `/dev/fuse`, and through a device.
+#[test]
+fn a_share_is_flushed_lists_any_tree_and_dates_files_by_the_guests_clock() {
+    for depth in [0, 1] {
+        let (here, folder) = with_folder();
+        fs::create_dir(folder.join("many")).unwrap();
+        (0..1500).for_each(|name| fs::write(folder.join(format!("many/{name}")), "").unwrap());
+        let printed = limited(&here, "ulimit -n 1024", &format!("--depth {depth}"))
+            .script(
+                "ls many | wc -l
+                 for round in 1 2 3; do
+                     head -c 5m /dev/zero | md5sum >/dev/null
+                     echo >/root/before; sleep 0.03; echo >made; sleep 0.03; echo >/root/after
+                     test made -nt /root/before; test /root/after -nt made
+                 done
+                 date -s @4000000000 >/dev/null; sleep 0.1; echo >made; date -r made +%Y
+                 mkfifo /root/said; client fill-mapped mapped 4194304 >/root/said 2>&1 &
+                 head -n 1 /root/said; cd /; umount -l /s",
+            )
+            .text();
+        assert_eq!(printed, "1500\n2096\nfilled\n");
+        assert!(fs::read(folder.join("mapped")).unwrap() == vec![b'x'; 4 << 20]);
+    }
+}
+
+/// A file that is replaced shows after one tick, however slowly the emulator's clock runs.
+#[test]
+fn a_guest_does_not_trust_a_name_for_long() {
+    let (here, folder) = with_folder();
+    fs::write(folder.join("file"), "old\n").unwrap();
+    // The guest renames it too, but through a second share, of which the first knows nothing.
+    let printed = limited(&here, "true", "--share share:/other")
+        .script(
+            "cat file; echo new >/other/saved; mv /other/saved /other/file; sleep 0.05; cat file",
+        )
+        .text();
+    assert_eq!(printed, "old\nnew\n");
+}
+
+/// Only root can mount a small file system, so the host is emulated too.
+#[test]
+fn a_mapped_write_that_the_host_cannot_keep_fails_the_stack() {
+    let printed = emulated("run --depth 0 --memory 2G")
+        .copy(arm64_build("nestvm"), "/bin/nestvm")
+        .copy(arm64_build("nestvm-test-client"), "client")
+        .copy(system_kernel(), "Image")
+        .script(
+            "export NESTVM_BUSYBOX=/bin/busybox; mkdir small; mount -t tmpfs -o size=1M none small
+             nestvm run -q --kernel Image --share small:/s --copy client:/bin/ -- sh -c '
+                 mkfifo said; client fill-mapped /s/file 2000000 >said 2>&1 & read line <said
+             ' </dev/null 2>&1 || echo status $?",
+        )
+        .text();
+    assert_mentions(
+        &printed,
+        &[
+            "the share /root/small was lost: No space left",
+            "status 125",
+        ],
+    );
+}
+
+#[test]
+fn so_does_one_under_the_emulator() {
+    let (here, folder) = with_folder();
+    blank_disk(folder.join("file"), 256 << 20);
+    // No write may go beyond 128 MiB.
+    let error = limited(&here, "ulimit -f 262144", "")
+        .script("mkfifo /root/said; client fill-mapped file 8192 >/root/said 2>&1 & read line </root/said")
+        .error(125);
+    assert_mentions(&error, &["share was lost: File too large"]);
 }

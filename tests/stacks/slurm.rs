@@ -1,23 +1,25 @@
 //! `--host slurm://`, against a slurmctld and a slurmd on loopback.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 use tempfile::TempDir;
 
+use crate::failures::take_log;
 use crate::harness::{Invocation, Killed, assert_mentions, eventually, free_port, nestvm, noise};
 use crate::matrix::column;
 
-/// One node with one processor, so that a second job has to wait.
+/// One node.
 struct Cluster {
     _daemons: Vec<Killed>,
     home: TempDir,
 }
 
 impl Cluster {
-    fn start() -> Self {
+    fn start(cpus: u8) -> Self {
         let home = tempfile::tempdir().unwrap();
         let (directory, user) = (home.path().display(), Command::new("id").arg("-un").text());
         let (user, host) = (user.trim(), Command::new("uname").arg("-n").text());
@@ -32,7 +34,7 @@ impl Cluster {
              ProctrackType=proctrack/linuxproc\nTaskPlugin=task/none\nMpiDefault=none
              SelectType=select/cons_tres\nSelectTypeParameters=CR_CPU_Memory\nDefMemPerCPU=100
              SlurmdParameters=config_overrides\nReturnToService=2
-             NodeName={host} NodeAddr=127.0.0.1 CPUs=1 RealMemory=4096
+             NodeName={host} NodeAddr=127.0.0.1 CPUs={cpus} RealMemory=4096
              PartitionName=arm Nodes=ALL Default=YES\n"
         );
         fs::write(home.path().join("slurm.conf"), settings).unwrap();
@@ -82,7 +84,8 @@ impl Cluster {
 
 #[test]
 fn stacks_run_as_jobs_which_an_interrupt_cancels_and_a_resume_completes() {
-    let cluster = Cluster::start();
+    // A second job has to wait.
+    let cluster = Cluster::start(1);
     let data = noise(300_000);
     let mut run = cluster.with(nestvm(
         "run --depth 0 --host slurm:///emulator --timeout 1200",
@@ -118,5 +121,26 @@ fn stacks_run_as_jobs_which_an_interrupt_cancels_and_a_resume_completes() {
     let results = serde_json::from_slice(&output.stdout).unwrap();
     assert_eq!(column(&results, "variant"), json!(["off", "fp", "tuned"]));
     assert_eq!(results["runs"][0]["machine"], "slurm://arm");
+    cluster.await_clean_up();
+}
+
+#[test]
+fn a_job_on_a_wall_clock_has_all_of_its_nodes_processors() {
+    let cluster = Cluster::start(2);
+    let words = "measure --host slurm:///emulator --real-time --depth 1 --vcpus 3 -- sleep 9999";
+    let measure = cluster.with(nestvm(words)).stderr(Stdio::piped()).spawn();
+    let mut measure = Killed(measure.unwrap());
+    let mut messages = BufReader::new(measure.0.stderr.take().unwrap()).lines();
+    let mut await_message = |part| assert!(messages.any(|line| line.unwrap().contains(part)));
+    await_message("3 vCPUs, but slurm:// has processors for only 2");
+    await_message("L0 is up");
+    // A cluster that confines tasks gives each what its step has.
+    let steps = cluster
+        .with(Command::new("scontrol"))
+        .args(["show", "step"])
+        .text();
+    assert_mentions(&steps, &[" CPUs=2 "]);
+    kill_process(Pid::from_child(&measure.0), Signal::INT).unwrap();
+    take_log(&messages.last().unwrap().unwrap());
     cluster.await_clean_up();
 }

@@ -91,20 +91,21 @@ fn a_nested_guest_resumes_in_its_own_memory_on_a_kernel_without_the_series() {
         .text();
 }
 
-fn a_nested_guest_starts_in_its_own_memory(kernel: &str) {
-    emulated(&format!("run --depth 0 --kernel {kernel}"))
+/// It was taken where KVM still offered LPA2 to a guest with EL2.
+#[test]
+fn the_stored_sample_of_format_2_runs() {
+    let samples = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../tests/samples/snapshots-format-2"
+    );
+    let script =
+        "truncate -s 1M disk; for part in state memory; do gunzip <full.$part.gz >$part; done
+        start_vmm; load . '\"resume_vm\": true,'; client api api GET /; kill_vmm";
+    let printed = emulated("run --depth 0 --kernel 7.3-system")
         .copy(arm64_build("nestvm-test-client"), "/bin/client")
-        .script("timeout 5 client start-nested")
+        .copy(format!("{samples}/full.state.gz"), ".")
+        .copy(format!("{samples}/full.memory.gz"), ".")
+        .script(&[include_str!("snapshot/host.sh"), script].concat())
         .text();
-}
-
-#[test]
-fn a_nested_guest_starts_in_its_own_memory_under_any_vmm() {
-    a_nested_guest_starts_in_its_own_memory("7.3");
-}
-
-#[test]
-#[ignore = "scripts/test --long runs it"]
-fn a_nested_guest_starts_in_its_own_memory_on_6_18() {
-    a_nested_guest_starts_in_its_own_memory("6.18");
+    assert_mentions(&printed, &["Running"]);
 }

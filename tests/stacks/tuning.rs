@@ -1,5 +1,7 @@
 //! The variant `tuned`, by its trap counts, and the kernel series' defaults.
 
+mod debug_kernel;
+
 use std::fs;
 use std::process::Command;
 
@@ -41,7 +43,6 @@ fn tuned_removes_most_traps_on_7_3() {
 }
 
 #[test]
-#[ignore = "scripts/test --long runs it"]
 fn tuned_removes_most_traps_on_6_18() {
     tuned_removes_most_traps("6.18");
 }
@@ -143,7 +144,6 @@ fn a_plain_host_switches_only_what_its_owner_asks_on_7_3() {
 }
 
 #[test]
-#[ignore = "scripts/test --long runs it"]
 fn a_plain_host_switches_only_what_its_owner_asks_on_6_18() {
     a_plain_host_switches_only_what_its_owner_asks("6.18");
 }

@@ -210,6 +210,7 @@ impl UpwardRelay<'_> {
                         measurement
                             .vmm_memory_kib
                             .insert(0, self.vm.own_memory_kib()?);
+                        crate::check::examine_kernel(measurement)?;
                     }
                     if self.is_last {
                         // Asking another VMM for its version starts it, so ask once.

@@ -40,6 +40,9 @@ const SETTINGS: [(&str, &str, &str); 3] = [
     ),
 ];
 
+/// The console's is the first.
+const LOG_LEVELS: &str = "/proc/sys/kernel/printk";
+
 const ENVIRONMENT: [(&str, &str); 2] = [
     ("PATH", "/usr/local/bin:/usr/bin:/usr/sbin:/bin:/sbin"),
     ("HOME", "/root"),
@@ -77,6 +80,11 @@ pub fn run(args: &[OsString]) -> Result<()> {
     for (_, path, value) in SETTINGS.into_iter().filter(|(name, ..)| is_open(name)) {
         // A kernel that lacks one only runs slowly.
         let _ = fs::write(path, value);
+    }
+
+    // Only the console tells of a halt, or of a panic under `panic=0`.
+    if fs::read_to_string(LOG_LEVELS).is_ok_and(|levels| levels.starts_with("0\t")) {
+        fs::write(LOG_LEVELS, "1")?;
     }
 
     let own = [Signal::SIGCHLD, HAND_OVER, shutdown::COMMAND_ENDED];

@@ -8,10 +8,11 @@ use nestvm_protocol::{End, Event, Plan, Request, Root, Workload, flush_disks};
 use crate::command::Ending;
 use crate::furnish::{self, furnish};
 use crate::incidents::Incidents;
+use crate::shares::writable::Writable;
 use crate::shutdown::{self, Claim};
 use crate::steward::Steward;
 use crate::uplink::Uplink;
-use crate::{command, disk_init, disks, image, init, measure, network, profile, shares};
+use crate::{check, command, disk_init, disks, image, init, measure, network, profile, shares};
 
 pub fn serve(plan: &Plan, mut uplink: Uplink) -> Result<()> {
     let attachments = &plan.attachments;
@@ -19,24 +20,27 @@ pub fn serve(plan: &Plan, mut uplink: Uplink) -> Result<()> {
         .then(|| Incidents::watch(plan, &uplink.events))
         .transpose()
         .context("cannot watch the kernel's log for lost writes; it needs CONFIG_PRINTK=y")?;
-    // Waits until the host has all that was written, and otherwise gives the loss.
-    let conclude = || {
-        disks::freeze_all(&attachments.disks);
-        let flushed = flush_disks(&attachments.disks);
-        incidents.iter().try_for_each(Incidents::catch_up)?;
-        let lost = |lost| Event::Ended {
-            level: plan.level,
-            end: End::LostWrite(lost),
-        };
-        io::Result::Ok(flushed.err().map(lost))
-    };
     let surroundings = &attachments.resources.surroundings;
     if attachments.is_attended {
         let steward = Steward::new(plan.level, &uplink.events, surroundings.clone());
         uplink.requests = steward.filter(uplink.requests)?;
     }
     let has_own_init = attachments.root == Some(Root::Init);
-    take_up(plan)?;
+    let shares = take_up(plan)?;
+    // Waits until the host has all that was written, and otherwise gives the loss.
+    let conclude = || {
+        let shares = shares.flush();
+        disks::freeze_all(&attachments.disks);
+        let disks = flush_disks(&attachments.disks).map_err(End::LostWrite);
+        incidents.iter().try_for_each(Incidents::catch_up)?;
+        let level = plan.level;
+        io::Result::Ok(
+            shares
+                .and(disks)
+                .err()
+                .map(|end| Event::Ended { level, end }),
+        )
+    };
     let mut owes_symbols = attachments.resources.profiles;
     // This guest is only the warm-up of those that are profiled.
     if attachments.resources.boots && mem::take(&mut owes_symbols) {
@@ -68,8 +72,11 @@ pub fn serve(plan: &Plan, mut uplink: Uplink) -> Result<()> {
                 let claim = (init::owns_level() && !has_own_init)
                     .then(Claim::take)
                     .transpose()?;
-                command::run(run, surroundings, uplink, Ending::WithStack(claim))?;
-                return Ok(events.send(&conclude()?.unwrap_or(Event::Finished))?);
+                let exit = command::run(run, surroundings, uplink, Ending::WithStack(claim))?;
+                // First, so that the copies can be interrupted at no cost.
+                let loss = conclude()?;
+                exit.report(&events)?;
+                return Ok(events.send(&loss.unwrap_or(Event::Finished))?);
             }
             Request::Measure(jobs) => {
                 for job in &jobs {
@@ -87,7 +94,13 @@ pub fn serve(plan: &Plan, mut uplink: Uplink) -> Result<()> {
                     {
                         uplink.events.send(&loss)?;
                     } else {
-                        uplink.events.send(&Event::Measured(Box::new(measured?)))?;
+                        let mut measurement = measured?;
+                        if attachments.resources.watch_memory {
+                            check::examine_kernel(&mut measurement)?;
+                        }
+                        uplink
+                            .events
+                            .send(&Event::Measured(Box::new(measurement)))?;
                     }
                 }
             }
@@ -97,7 +110,7 @@ pub fn serve(plan: &Plan, mut uplink: Uplink) -> Result<()> {
     std::process::exit(0)
 }
 
-fn take_up(plan: &Plan) -> Result<()> {
+fn take_up(plan: &Plan) -> Result<Writable> {
     let attachments = &plan.attachments;
     if init::owns_level() {
         network::raise_loopback()?;
@@ -112,12 +125,12 @@ fn take_up(plan: &Plan) -> Result<()> {
         (None, [disk, ..]) if attachments.root.is_some() => disks::enter_root(disk)?,
         _ => {}
     }
-    shares::mount::mount_all(plan.level, &attachments.shares)?;
+    let shares = shares::mount::mount_all(plan.level, &attachments.shares)?;
     if attachments.root == Some(Root::Init) {
         attachments
             .image
             .map_or(Ok(()), |_| image::prepare_init())?;
         disk_init::start()?;
     }
-    Ok(())
+    Ok(shares)
 }

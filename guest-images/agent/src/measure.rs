@@ -57,13 +57,20 @@ pub fn run(job: &Job, resources: &WorkloadResources, uplink: &mut Uplink) -> Res
         measurement.readings.typical = (!is_brief).then_some(typical);
     }
     measurement.output = workload.finish().context("the work went wrong")?;
-    measurement.output.extend(format!("PERIOD {:?}", metronome.period()).bytes()); // DEBUG
+    measurement
+        .output
+        .extend(format!("PERIOD {:?}", metronome.period()).bytes()); // DEBUG
     measurement.sve_bits = crate::sve::longest();
     Ok(measurement)
 }
 
 /// Returns the number of operations, once all have ended.
-fn perform(work: &mut dyn Work, length: Length, vectors: VectorUse, laps: &mut Laps) -> Result<u64> {
+fn perform(
+    work: &mut dyn Work,
+    length: Length,
+    vectors: VectorUse,
+    laps: &mut Laps,
+) -> Result<u64> {
     let (step, start) = (work.step(), Instant::now());
     laps.note();
     let mut run = |ops| work.run(ops, vectors, laps);

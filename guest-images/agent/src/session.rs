@@ -51,12 +51,10 @@ fn carry_out(
             command::copy_in(&target, &mut uplink.requests)
         }
         Some(Request::CopyOut(path)) => Ok(command::copy_out(&start.join(path), &uplink.events)?),
-        Some(Request::Run(run)) => command::run(
-            run,
-            surroundings,
-            uplink,
-            Ending::WithClient(socket.as_fd()),
-        ),
+        Some(Request::Run(run)) => {
+            let (events, ending) = (uplink.events.clone(), Ending::WithClient(socket.as_fd()));
+            Ok(command::run(run, surroundings, uplink, ending)?.report(&events)?)
+        }
         Some(Request::Count) => {
             let counters = counters.context("this level has no guest")?;
             loop {

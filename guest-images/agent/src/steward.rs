@@ -11,10 +11,7 @@ use nestvm_protocol::{Aside, Event, Receiver, Request, Sender, Surroundings};
 use rustix::time::{ClockId, clock_settime};
 
 use crate::vm::{Counters, Vm};
-use crate::{init, session};
-
-/// A smaller lag is not worth waking every level for.
-const TOLERATED_LAG: Duration = Duration::from_millis(500);
+use crate::{init, session, shutdown};
 
 pub struct Steward {
     level: usize,
@@ -55,8 +52,10 @@ impl Steward {
                 }
                 None
             }
-            // Time passes alike at every level.
-            Request::Clock(now) => catch_up_with(now).then_some(request),
+            // Time passes alike at every level, so only an exact time is for all in any case.
+            Request::Clock { now, tolerance } => {
+                (catch_up_with(now, tolerance) || tolerance.is_zero()).then_some(request)
+            }
             _ => Some(request),
         }
     }
@@ -68,8 +67,8 @@ impl Steward {
         thread::spawn(move || {
             while let Ok(Some(request)) = requests.receive() {
                 match self.handle(request) {
-                    None | Some(Request::Clock(_)) => {}
-                    // A command may stop reading its input.
+                    None | Some(Request::Clock { .. }) => {}
+                    // This fails once the work has ended.
                     Some(request) => drop(sender.send(&request)),
                 }
             }
@@ -87,6 +86,12 @@ impl Steward {
             }
             Aside::Session(id, frame) => {
                 self.sessions.take(id, frame);
+                Ok(())
+            }
+            Aside::EndPrograms => {
+                if init::owns_level() {
+                    shutdown::end_programs();
+                }
                 Ok(())
             }
             Aside::Break => fs::write("/proc/sysrq-trigger", "g"),
@@ -112,12 +117,12 @@ impl Steward {
 }
 
 /// An emulator's clock counts instructions, so it falls behind whenever there is work.
-fn catch_up_with(now: SystemTime) -> bool {
+fn catch_up_with(now: SystemTime, tolerance: Duration) -> bool {
     let lag = now.duration_since(SystemTime::now()).unwrap_or_default();
     let time = now
         .duration_since(SystemTime::UNIX_EPOCH)
         .unwrap_or_default();
-    lag > TOLERATED_LAG
+    lag > tolerance
         && init::owns_level()
         && (time.try_into()).is_ok_and(|time| clock_settime(ClockId::Realtime, time).is_ok())
 }

@@ -106,7 +106,12 @@ impl Cache {
             0 => Ok(()),
             _ => fs::set_permissions(&dir, Permissions::from_mode(0o700)),
         };
-        close().with_context(|| format!("cannot make {} private; set NESTVM_CACHE to a directory of your own", dir.display()))
+        close().with_context(|| {
+            format!(
+                "cannot make {} private; set NESTVM_CACHE to a directory of your own",
+                dir.display()
+            )
+        })
     }
 
     /// A directory for the downloads of the entry `name`, whose lock covers it. It outlasts a

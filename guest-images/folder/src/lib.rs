@@ -1,152 +1,130 @@
 //! Serves a host folder to an untrusted guest, as FUSE messages on a byte stream.
 //!
-//! The server is `fuse-backend-rs`'s. It takes one name at a time from an open directory and follows
-//! no link, and [`policy`] screens each request before it does.
+//! The server takes one name at a time from an open directory and follows no link. It needs only a
+//! fixed number of descriptors, however many files the guest knows or has open.
 
+mod attributes;
+pub mod clock;
+mod contents;
+mod handles;
+mod names;
+mod nodes;
 mod policy;
+mod server;
 #[cfg(test)]
 mod tests;
+mod wire;
 
 use std::fs::File;
-use std::io::{self, BufReader, ErrorKind, Read, Write};
-use std::os::fd::AsRawFd;
+use std::io::{self, BufReader, Write};
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use fuse_backend_rs::abi::fuse_abi::{FsOptions, InHeader, InitIn, InitOut, OutHeader};
-use fuse_backend_rs::api::server::Server;
-use fuse_backend_rs::passthrough::{Config, PassthroughFs};
-use fuse_backend_rs::transport::{FuseBuf, FuseDevWriter, Reader};
-use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
+use rustix::fs::Mode;
+use rustix::ioctl::{Opcode, opcode};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
-use vm_memory::ByteValued;
 
-use policy::{Policy, Verdict, field};
+use server::Server;
+pub use wire::{MAX_MESSAGE_BYTES, REQUEST_HEADER_BYTES, read_message};
 
-/// The most pages in one request.
-const MAX_PAGES: u16 = 32;
-const MAX_WRITE_BYTES: u32 = 128 << 10;
-/// That many of the largest pages, and room for headers.
-pub const MAX_MESSAGE_BYTES: usize = ((MAX_PAGES as usize) << 16) + 4096;
+/// An ioctl on a share's root, which returns once the host's storage has all that the server wrote.
+pub const FLUSH: Opcode = opcode::none(b'N', 0xe1);
 
-/// How long a guest may take a name or its attributes on trust.
-const TRUST: Duration = Duration::from_secs(1);
+/// How long a guest whose clock keeps real time takes a name or its attributes on trust.
+pub const TRUST: Duration = Duration::from_secs(1);
 
-/// Answers the requests on `stream` until it ends.
-///
-/// This needs a process of its own: it clears the umask, and holds a descriptor for each file that
-/// the guest remembers.
-pub fn serve(folder: &Path, read_only: bool, stream: &File) -> Result<()> {
-    prepare_process().context("cannot prepare to serve a folder")?;
-    let root = File::open(folder).with_context(|| format!("cannot open {}", folder.display()))?;
-    let files = PassthroughFs::<()>::new(Config {
-        // Its name may be no UTF-8, and may come to mean another folder.
-        root_dir: format!("/proc/self/fd/{}/.", root.as_raw_fd()),
-        attr_timeout: TRUST,
-        entry_timeout: TRUST,
-        // Otherwise it remembers every file that the guest has ever seen.
-        use_host_ino: true,
-        ..Default::default()
-    })?;
-    files.import()?;
-    let server = Server::new(files);
-    let policy = Policy {
-        read_only,
-        keeps_owners: geteuid().is_root(),
-    };
+/// How a folder is served.
+#[derive(Clone, Copy)]
+pub struct Terms {
+    /// Whatever the guest mounts it as.
+    pub read_only: bool,
+    /// How long the guest may take a name or its attributes on trust, by its own clock.
+    pub trust: Duration,
+}
 
-    let mut input = BufReader::new(stream);
-    let (mut request, mut space) = (Vec::new(), vec![0; MAX_MESSAGE_BYTES]);
-    while read_message(&mut input, size_of::<InHeader>(), &mut request)? {
-        let header: InHeader = field(&request, 0).context("a request has no header")?;
-        let reply = |outcome| reply(stream, header.unique, outcome);
-        match policy.screen(&mut request) {
-            Verdict::Refuse(errno) => reply(Err(errno))?,
-            Verdict::Greet(offer) => reply(Ok(greeting(offer).as_slice().into()))?,
-            Verdict::Sync => reply(match rustix::fs::syncfs(&root) {
-                Ok(()) => Ok(Vec::new()),
-                Err(errno) => Err(errno.raw_os_error()),
-            })?,
-            Verdict::Serve => {
-                let reader = Reader::from_fuse_buffer(FuseBuf::new(&mut request))?;
-                let writer = FuseDevWriter::<()>::new(stream.as_raw_fd(), &mut space)?;
-                // A request that makes no sense stays unanswered, which harms only its sender. The
-                // next read tells of a broken stream.
-                let _ = server.handle_message(reader, writer.into(), None, None);
-            }
-        }
+/// Why a server has stopped.
+#[derive(Debug, PartialEq)]
+enum Ending {
+    /// The stream has ended.
+    Hangup,
+    /// The folder did not keep what a program takes for written. This is the cause. The request
+    /// stays unanswered, so that the guest cannot finish before the loss is known.
+    LostWrite(String),
+}
+
+/// A server's process. It answers the requests on its standard input, and prints the cause of a
+/// lost write, and nothing else, on its standard output.
+pub fn main(folder: &Path, terms: Terms) -> Result<()> {
+    let stream = io::stdin().as_fd().try_clone_to_owned()?;
+    if let Ending::LostWrite(cause) = serve(folder, terms, &stream.into())? {
+        io::stdout().write_all(format!("{cause}\n").as_bytes())?;
     }
     Ok(())
 }
 
-/// Reads a request or a reply of at least `shortest` bytes. Returns false once the stream has ended.
-pub fn read_message(
-    input: &mut impl Read,
-    shortest: usize,
-    message: &mut Vec<u8>,
-) -> io::Result<bool> {
-    let mut read = || {
-        let mut start = [0; 4];
-        input.read_exact(&mut start)?;
-        let length = u32::from_le_bytes(start) as usize;
-        if !(shortest.max(start.len())..=MAX_MESSAGE_BYTES).contains(&length) {
-            return Err(io::Error::other(format!(
-                "a FUSE message claims {length} bytes"
-            )));
+/// This changes the process's umask, limits and capabilities.
+fn serve(folder: &Path, terms: Terms, stream: &File) -> Result<Ending> {
+    let descriptors = prepare_process().context("cannot prepare to serve a folder")?;
+    let server = Server::open(folder, terms, Room::with(descriptors))
+        .with_context(|| format!("cannot open {}", folder.display()))?;
+    Ok(answer_all(server, stream)?)
+}
+
+fn answer_all(mut server: Server, mut stream: &File) -> io::Result<Ending> {
+    let mut input = BufReader::new(stream);
+    let (mut request, mut reply) = (Vec::new(), Vec::new());
+    while read_message(&mut input, REQUEST_HEADER_BYTES, &mut request)? {
+        if let Err(cause) = server.answer(&request, &mut reply) {
+            return Ok(Ending::LostWrite(io::Error::from(cause).to_string()));
         }
-        message.resize(length, 0);
-        message[..start.len()].copy_from_slice(&start);
-        input.read_exact(&mut message[start.len()..])
-    };
-    match read() {
-        Err(error)
-            if matches!(
-                error.kind(),
-                ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset
-            ) =>
-        {
-            Ok(false)
+        match stream.write_all(&reply) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
+            outcome => outcome?,
         }
-        outcome => outcome.map(|()| true),
+    }
+    Ok(Ending::Hangup)
+}
+
+/// What a guest can make its server hold.
+#[derive(Clone, Copy)]
+struct Room {
+    nodes: usize,
+    handles: usize,
+    node_descriptors: usize,
+    handle_descriptors: usize,
+}
+
+impl Room {
+    fn with(descriptors: usize) -> Self {
+        // For the streams, the file systems to flush, and the request at hand.
+        let spare = descriptors.saturating_sub(64).max(8);
+        let node_descriptors = (spare / 4).min(4096);
+        Self {
+            nodes: 1 << 20,
+            handles: 1 << 20,
+            node_descriptors,
+            handle_descriptors: spare - node_descriptors,
+        }
     }
 }
 
-fn prepare_process() -> io::Result<()> {
+/// Returns how many descriptors it may open.
+fn prepare_process() -> io::Result<usize> {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let current = maximum;
     setrlimit(Resource::Nofile, Rlimit { current, maximum })?;
-    // With this, root's write would leave a set-user-ID program so.
+    // The guest has applied its own.
+    umask(Mode::empty());
+    // SAFETY: no handler is involved. A write beyond `ulimit -f` then fails as any other.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    // With the first, root's write would leave a set-user-ID program so.
+    let unwanted = CapabilitySet::FSETID | CapabilitySet::MKNOD;
     let mut sets = capabilities(None)?;
-    sets.effective -= CapabilitySet::FSETID;
-    sets.permitted -= CapabilitySet::FSETID;
-    Ok(set_capabilities(None, sets)?)
-}
-
-/// The crate's own terms would have the guest write one page at a time.
-fn greeting(offer: InitIn) -> InitOut {
-    let wanted = FsOptions::ASYNC_READ
-        | FsOptions::AUTO_INVAL_DATA
-        | FsOptions::BIG_WRITES
-        | FsOptions::DO_READDIRPLUS
-        | FsOptions::MAX_PAGES
-        | FsOptions::PARALLEL_DIROPS;
-    InitOut {
-        major: 7,
-        // The first with FUSE_SYNCFS.
-        minor: 34,
-        max_readahead: offer.max_readahead,
-        flags: offer.flags & u32::try_from(wanted.bits()).expect("these are among the first 32"),
-        max_write: MAX_WRITE_BYTES,
-        max_pages: MAX_PAGES,
-        time_gran: 1,
-        ..Default::default()
-    }
-}
-
-fn reply(mut stream: &File, unique: u64, outcome: Result<Vec<u8>, i32>) -> Result<()> {
-    let (error, body) = outcome.map_or_else(|errno| (-errno, Vec::new()), |body| (0, body));
-    let len = (size_of::<OutHeader>() + body.len()).try_into()?;
-    let header = OutHeader { len, error, unique };
-    Ok(stream.write_all(&[header.as_slice(), &body].concat())?)
+    sets.effective -= unwanted;
+    sets.permitted -= unwanted;
+    set_capabilities(None, sets)?;
+    Ok(maximum.map_or(usize::MAX, |it| it.try_into().unwrap_or(usize::MAX)))
 }

@@ -1,120 +1,71 @@
 //! What a guest may ask of a folder.
 
-use fuse_backend_rs::abi::fuse_abi::{
-    CreateIn, InHeader, InitIn, MknodIn, Opcode, OpenIn, ReadIn, SetattrIn, SetattrValid, WriteIn,
-};
-use libc::{EINVAL, ENOENT, ENOSYS, EPERM, EROFS, S_IFBLK, S_IFCHR, S_IFMT};
-use vm_memory::ByteValued;
+use std::ffi::CStr;
 
-const BODY: usize = size_of::<InHeader>();
-/// The crate does not know it.
-const SYNCFS: u32 = 50;
-/// The crate would transmute these into an `Opcode` that does not exist.
-const UNASSIGNED: [u32; 3] = [0, 7, 19];
+use rustix::fs::{FileType, Mode, OFlags, RenameFlags};
+use rustix::io::{Errno, Result};
+
+use crate::wire::{Body, op};
+
+/// One entry of a directory.
+#[derive(Clone, Copy)]
+pub struct Name<'a>(&'a CStr);
+
+impl<'a> Name<'a> {
+    /// Even from a directory that has been moved out of the folder, no name leads any further.
+    pub fn new(text: &'a CStr) -> Result<Self> {
+        match text.to_bytes() {
+            b"" | b"." | b".." => Err(Errno::NOENT),
+            bytes if bytes.contains(&b'/') => Err(Errno::INVAL),
+            _ => Ok(Self(text)),
+        }
+    }
+
+    pub fn take(body: &mut Body<'a>) -> Result<Self> {
+        Self::new(body.text()?)
+    }
+
+    pub fn text(self) -> &'a CStr {
+        self.0
+    }
+}
+
+/// Whether a request changes the folder. An open does by its flags.
+pub fn is_change(opcode: u32) -> bool {
+    use op::*;
+    [
+        CREATE, FALLOCATE, LINK, MKDIR, MKNOD, RENAME, RENAME2, RMDIR, SETATTR, SYMLINK, UNLINK,
+        WRITE,
+    ]
+    .contains(&opcode)
+}
 
 /// The others are the guest's own business, and their numbers differ between arm64 and x86-64.
-const OPEN_FLAGS: u32 =
-    (libc::O_ACCMODE | libc::O_APPEND | libc::O_EXCL | libc::O_TRUNC).cast_unsigned();
-const WRITING_FLAGS: u32 = (libc::O_ACCMODE | libc::O_TRUNC).cast_unsigned();
-
-pub enum Verdict {
-    Serve,
-    Refuse(i32),
-    Greet(InitIn),
-    Sync,
+pub fn open_flags(flags: u32) -> OFlags {
+    OFlags::from_bits_retain(flags)
+        & (OFlags::RWMODE | OFlags::APPEND | OFlags::EXCL | OFlags::TRUNC)
 }
 
-pub struct Policy {
-    pub read_only: bool,
-    /// Only root can give files away. Anyone else owns all that the guest makes.
-    pub keeps_owners: bool,
-}
-
-impl Policy {
-    /// This may amend the request.
-    pub fn screen(&self, request: &mut [u8]) -> Verdict {
-        self.judge(request).unwrap_or(Verdict::Refuse(EINVAL))
-    }
-
-    /// `None` if the request is cut short.
-    fn judge(&self, request: &mut [u8]) -> Option<Verdict> {
-        use Opcode::*;
-        let header = amend(request, 0, |header: &mut InHeader| {
-            if !self.keeps_owners {
-                // The server takes this to mean its own.
-                (header.uid, header.gid) = (0, 0);
-            }
-        })?;
-        if UNASSIGNED.contains(&header.opcode) {
-            return Some(Verdict::Refuse(ENOSYS));
-        }
-        let is_refused = match Opcode::from(header.opcode) {
-            _ if header.opcode == SYNCFS => return Some(Verdict::Sync),
-            Init => return field(request, BODY).map(Verdict::Greet),
-            // From a directory that has been moved out of the folder, this would climb on.
-            Lookup => request[BODY..].starts_with(b"..\0").then_some(ENOENT),
-            Open | Opendir => {
-                let open = amend(request, BODY, |it: &mut OpenIn| it.flags &= OPEN_FLAGS)?;
-                (self.read_only && open.flags & WRITING_FLAGS != 0).then_some(EROFS)
-            }
-            Read => amend(request, BODY, |it: &mut ReadIn| it.flags &= OPEN_FLAGS).map(|_| None)?,
-            Access | BatchForget | Destroy | Flush | Forget | Fsync | Fsyncdir | Getattr
-            | Interrupt | Lseek | Readdir | Readdirplus | Readlink | Release | Releasedir
-            | Statfs => None,
-            Create | Fallocate | Link | Mkdir | Mknod | Rename | Rename2 | Rmdir | Setattr
-            | Symlink | Unlink | Write
-                if self.read_only =>
-            {
-                Some(EROFS)
-            }
-            Create => amend(request, BODY, |it: &mut CreateIn| {
-                it.flags &= OPEN_FLAGS;
-                it.mode = harmless(it.mode & !S_IFMT);
-            })
-            .map(|_| None)?,
-            Mknod => {
-                let node = amend(request, BODY, |it: &mut MknodIn| {
-                    it.mode = harmless(it.mode)
-                })?;
-                matches!(node.mode & S_IFMT, S_IFBLK | S_IFCHR).then_some(EPERM)
-            }
-            Setattr => amend(request, BODY, |it: &mut SetattrIn| {
-                // The guest could misstate the kind of file, so even a directory loses them here.
-                it.mode = harmless(it.mode & !S_IFMT);
-                if !self.keeps_owners {
-                    it.valid &= !(SetattrValid::UID | SetattrValid::GID).bits();
-                }
-            })
-            .map(|_| None)?,
-            Write => {
-                amend(request, BODY, |it: &mut WriteIn| it.flags &= OPEN_FLAGS).map(|_| None)?
-            }
-            Fallocate | Link | Mkdir | Rename | Rename2 | Rmdir | Symlink | Unlink => None,
-            _ => Some(ENOSYS),
-        };
-        Some(is_refused.map_or(Verdict::Serve, Verdict::Refuse))
-    }
+pub fn opens_to_write(flags: OFlags) -> bool {
+    flags.intersects(OFlags::RWMODE | OFlags::TRUNC)
 }
 
 /// A guest must not leave a program that runs with the rights of the folder's owner.
-fn harmless(mode: u32) -> u32 {
-    mode & !(libc::S_ISUID | libc::S_ISGID)
+pub fn permissions(mode: u32) -> Mode {
+    Mode::from_raw_mode(mode & 0o1777)
 }
 
-pub fn field<T: ByteValued + Default>(message: &[u8], at: usize) -> Option<T> {
-    let mut value = T::default();
-    let bytes = message.get(at..at + size_of::<T>())?;
-    value.as_mut_slice().copy_from_slice(bytes);
-    Some(value)
+/// The host's users could open a device file.
+pub fn kind_to_make(mode: u32) -> Result<FileType> {
+    match FileType::from_raw_mode(mode) {
+        kind @ (FileType::RegularFile | FileType::Fifo | FileType::Socket) => Ok(kind),
+        _ => Err(Errno::PERM),
+    }
 }
 
-fn amend<T: ByteValued + Default>(
-    message: &mut [u8],
-    at: usize,
-    change: impl FnOnce(&mut T),
-) -> Option<T> {
-    let mut value = field(message, at)?;
-    change(&mut value);
-    message[at..at + size_of::<T>()].copy_from_slice(value.as_slice());
-    Some(value)
+/// A whiteout is a device file too. The error is that of a file system without them.
+pub fn rename_flags(flags: u32) -> Result<RenameFlags> {
+    let flags = RenameFlags::from_bits_retain(flags);
+    let allowed = RenameFlags::NOREPLACE | RenameFlags::EXCHANGE;
+    allowed.contains(flags).then_some(flags).ok_or(Errno::INVAL)
 }

@@ -1,4 +1,4 @@
-//! Requests that no honest kernel would send.
+//! Requests that no honest kernel would send, and folders that are hard to serve.
 
 use std::fs;
 use std::os::fd::OwnedFd;
@@ -7,10 +7,16 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use fuse_backend_rs::abi::fuse_abi::{
-    CreateIn, EntryOut, LinkIn, MknodIn, Opcode, OpenIn, ROOT_ID, RenameIn, SetattrIn, SetattrValid,
+    CreateIn, EntryOut, InHeader, LinkIn, MknodIn, Opcode, OpenIn, OpenOut, OutHeader, ROOT_ID,
+    ReadIn, Rename2In, RenameIn, SetattrIn, SetattrValid, WriteIn,
 };
+use vm_memory::ByteValued;
 
 use super::*;
+
+fn field<T: ByteValued + Default>(message: &[u8]) -> Option<T> {
+    wire::Body(message).take().ok()
+}
 
 struct Client {
     stream: UnixStream,
@@ -29,8 +35,16 @@ impl Client {
         symlink(outside.path(), folder.join("way-out")).unwrap();
         symlink("../secret", folder.join("link")).unwrap();
         let (stream, servers) = UnixStream::pair().unwrap();
+        let terms = Terms {
+            read_only,
+            trust: TRUST,
+        };
         let path = folder.clone();
-        std::thread::spawn(move || serve(&path, read_only, &OwnedFd::from(servers).into()));
+        std::thread::spawn(move || {
+            // Two descriptors for names, and six for open files.
+            let server = Server::open(&path, terms, Room::with(0))?;
+            answer_all(server, &OwnedFd::from(servers).into())
+        });
         Self {
             stream,
             outside,
@@ -51,7 +65,7 @@ impl Client {
             .unwrap();
         let mut reply = Vec::new();
         assert!(read_message(&mut &self.stream, 16, &mut reply).unwrap());
-        match field::<OutHeader>(&reply, 0).unwrap().error {
+        match field::<OutHeader>(&reply).unwrap().error {
             0 => Ok(reply.split_off(16)),
             error => Err(-error),
         }
@@ -59,7 +73,7 @@ impl Client {
 
     fn find(&self, parent: u64, name: &str) -> Result<u64, i32> {
         let entry = self.ask(Opcode::Lookup, parent, &[name.as_bytes(), b"\0"])?;
-        Ok(field::<EntryOut>(&entry, 0).unwrap().nodeid)
+        Ok(field::<EntryOut>(&entry).unwrap().nodeid)
     }
 
     fn open(&self, node: u64, flags: i32) -> Result<Vec<u8>, i32> {
@@ -91,6 +105,32 @@ impl Client {
             ..Default::default()
         };
         self.ask(Opcode::Setattr, node, &[change.as_slice()])
+    }
+
+    fn handle(&self, name: &str, flags: i32) -> u64 {
+        let opened = self.open(self.find(ROOT_ID, name).unwrap(), flags);
+        field::<OpenOut>(&opened.unwrap()).unwrap().fh
+    }
+
+    fn read(&self, fh: u64) -> Result<Vec<u8>, i32> {
+        let wish = ReadIn {
+            fh,
+            size: 100,
+            ..Default::default()
+        };
+        self.ask(Opcode::Read, 0, &[wish.as_slice()])
+    }
+
+    /// At the start, unless the flags say otherwise.
+    fn write(&self, fh: u64, flags: i32, data: &[u8]) -> Result<Vec<u8>, i32> {
+        let (flags, size) = (flags.cast_unsigned(), data.len().try_into().unwrap());
+        let wish = WriteIn {
+            fh,
+            flags,
+            size,
+            ..Default::default()
+        };
+        self.ask(Opcode::Write, 0, &[wish.as_slice(), data])
     }
 
     fn mode(&self, name: &str) -> u32 {
@@ -169,6 +209,64 @@ fn a_guest_leaves_no_device_and_no_program_with_the_owners_rights() {
         client.ask(Opcode::Mknod, ROOT_ID, &[device.as_slice(), b"null\0"]),
         Err(libc::EPERM)
     );
+    // Without these bits, each of the two is a kind of device.
+    for mode in [libc::S_IFMT, libc::S_IFLNK] {
+        let (umask, rdev) = (libc::S_IFREG | libc::S_IFIFO, 0x103);
+        let masked = MknodIn {
+            mode,
+            umask,
+            rdev,
+            padding: 0,
+        };
+        assert!(
+            client
+                .ask(Opcode::Mknod, ROOT_ID, &[masked.as_slice(), b"null\0"])
+                .is_err()
+        );
+    }
+    let whiteout = Rename2In {
+        newdir: ROOT_ID,
+        flags: libc::RENAME_WHITEOUT,
+        padding: 0,
+    };
+    let renamed = client.ask(
+        Opcode::Rename2,
+        ROOT_ID,
+        &[whiteout.as_slice(), b"file\0moved\0"],
+    );
+    assert_eq!(renamed, Err(libc::EINVAL));
+}
+
+#[test]
+fn each_write_says_whether_it_appends() {
+    let client = Client::new(false);
+    let handle = client.handle("file", libc::O_RDWR | libc::O_APPEND);
+    client.write(handle, libc::O_APPEND, b"!").unwrap();
+    client.write(handle, 0, b"K").unwrap();
+    assert_eq!(client.read(handle).unwrap(), b"Kept!");
+}
+
+#[test]
+fn open_files_outnumber_descriptors_and_outlive_their_names() {
+    let client = Client::new(false);
+    let open = |number: u8| {
+        fs::write(client.folder.join(number.to_string()), [number]).unwrap();
+        client.handle(&number.to_string(), libc::O_RDONLY)
+    };
+    let handles = Vec::from_iter((0..50).map(open));
+    client.ask(Opcode::Unlink, ROOT_ID, &[b"0\0"]).unwrap();
+    let rename = RenameIn {
+        newdir: client.find(ROOT_ID, "inner").unwrap(),
+    };
+    client
+        .ask(Opcode::Rename, ROOT_ID, &[rename.as_slice(), b"1\0moved\0"])
+        .unwrap();
+    for (number, handle) in (0..50).zip(&handles).rev().chain((0..50).zip(&handles)) {
+        assert_eq!(client.read(*handle).unwrap(), [number]);
+    }
+    // One that the host has replaced meanwhile is never taken for the new.
+    fs::rename(client.folder.join("file"), client.folder.join("2")).unwrap();
+    assert_eq!(client.read(handles[2]), Err(libc::ESTALE));
 }
 
 #[test]
@@ -211,7 +309,7 @@ fn the_server_outlives_requests_that_are_cut_short_or_overstated() {
         };
         (&client.stream).write_all(last.as_slice()).unwrap();
         let mut reply = Vec::new();
-        while field::<OutHeader>(&reply, 0).is_none_or(|header| header.unique != 2) {
+        while field::<OutHeader>(&reply).is_none_or(|header| header.unique != 2) {
             assert!(
                 read_message(&mut &client.stream, 16, &mut reply).unwrap(),
                 "{opcode}"

@@ -29,6 +29,12 @@ pub struct Attachments {
 }
 
 impl Attachments {
+    /// Whether the deepest level can write to anything that outlasts it.
+    pub fn has_storage(&self) -> bool {
+        self.disks.iter().any(|disk| !disk.read_only)
+            || self.shares.iter().any(|share| !share.read_only)
+    }
+
     /// How long the deepest level may take to power off once its agent has gone.
     pub fn power_off_grace(&self) -> Duration {
         // systemd waits 90 s for a program that will not end.

@@ -11,6 +11,11 @@ const LONGEST_LINE: usize = 2048;
 pub enum End {
     ShutDown(Shutdown),
     LostWrite(LostWrite),
+    /// A folder did not keep what the guest takes for written.
+    LostInShare {
+        share: usize,
+        cause: String,
+    },
     Failed(String),
 }
 
@@ -19,6 +24,7 @@ impl fmt::Display for End {
         match self {
             Self::ShutDown(how) => write!(out, "it {how}"),
             Self::LostWrite(lost) => write!(out, "a disk lost a write: {}", lost.cause),
+            Self::LostInShare { cause, .. } => write!(out, "a share lost a write: {cause}"),
             Self::Failed(cause) => out.write_str(cause),
         }
     }

@@ -3,13 +3,17 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Command;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
 use crate::check::CheckEvent;
 use crate::sessions::Frame;
 use crate::{End, Job, Measurement, Plan, Rendezvous, Shutdown, Switches, TrapCounters};
+
+/// The most input that is sent before the command has taken it. Any more would wait in the link,
+/// and hold up the requests behind it.
+pub const INPUT_WINDOW_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
@@ -21,10 +25,12 @@ pub enum Request {
     CopyOut(PathBuf),
     /// In a session with a hypervisor, any number of times. Answered by `Event::Counters`.
     Count,
-    /// Followed by the command's standard input, in chunks.
+    /// Followed by the command's standard input, in chunks, within [`INPUT_WINDOW_BYTES`].
     Run(Run),
     Chunk(Chunk),
     Resize(WindowSize),
+    /// For the command and its process group. After SIGKILL, nothing waits for their output.
+    Signal(i32),
     /// Answered by one `Event::Measured` per window of each job.
     Measure(Vec<Job>),
     /// Every hypervisor has acted on an `Event::Rendezvous`, or a `CheckEvent::Ready`.
@@ -33,8 +39,11 @@ pub enum Request {
     StayUp,
     /// Ends the programs of a stack that has stayed up. Answered by `Event::Finished`.
     GoDown,
-    /// The time on the host, for every level whose clock has fallen behind.
-    Clock(SystemTime),
+    /// The time on the host, for every level whose clock is further behind than the tolerance.
+    Clock {
+        now: SystemTime,
+        tolerance: Duration,
+    },
     /// For one level, whatever it is doing.
     Aside {
         level: usize,
@@ -51,6 +60,8 @@ pub enum Aside {
     Break,
     /// Input for the console of the level's guest.
     Type(Chunk),
+    /// End a measured command, as a shutdown would.
+    EndPrograms,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -86,14 +97,17 @@ pub enum Event {
     },
     Stdout(#[serde(with = "serde_bytes")] Vec<u8>),
     Stderr(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// The command has taken so many more bytes of its input.
+    InputTaken(usize),
     /// The guest asked to shut down, so its programs have been ended. `Exited` follows.
     ShutDown(Shutdown),
-    /// The command's status, as a shell gives it. One archive per requested path follows.
+    /// The command's status, as a shell gives it. Outside a session, its disks and shares have been
+    /// flushed. One archive per requested path follows.
     Exited(u8),
     /// Replaces the rest of an archive.
     CopyFailed(String),
     Chunk(Chunk),
-    /// Follows the copies. The disks are flushed, so the stack may be ended.
+    /// Follows the copies. No write was lost, and the stack may be ended.
     Finished,
     /// Every hypervisor acts on this on its way up, and L0 answers `Request::Resume`.
     Rendezvous(Rendezvous),

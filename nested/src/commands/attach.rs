@@ -136,7 +136,9 @@ impl Args {
 
 fn host_port(text: &str) -> Result<u16, &'static str> {
     let port = text.parse().map(NonZeroU16::get);
-    port.or(Err("write one TCP port from 1 to 65535, as in 5432, and repeat the option for more"))
+    port.or(Err(
+        "write one TCP port from 1 to 65535, as in 5432, and repeat the option for more",
+    ))
 }
 
 fn same_file(a: &Path, b: &Path) -> bool {

@@ -110,8 +110,8 @@ fn plan(args: &mut Args) -> Result<(Launcher, Reach, Vec<Cell>)> {
         "L0 cannot log a VM's traps from its first instruction; profile this workload from --depth 2"
     );
     let doublings = [!args.work.patch.is_empty(), args.baseline_kernel.is_some()];
-    let sides =
-        (stacks.len() * args.work.variant.len() * args.work.stretch.len()) << doublings.iter().filter(|it| **it).count();
+    let sides = (stacks.len() * args.work.variant.len() * args.work.stretch.len())
+        << doublings.iter().filter(|it| **it).count();
     ensure!(
         sides <= 2,
         "these options make {sides} profiles, and a difference takes two; vary only one of them"

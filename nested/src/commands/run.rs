@@ -36,7 +36,7 @@ pub fn execute(args: &Args) -> Result<u8> {
         debugger.await_gdb(&mut stack)?;
     }
     if run.terminal.is_some() {
-        (launch.progress).say("exit to finish; Ctrl-] ends the stack at once");
+        (launch.progress).say("exit to finish; Ctrl-] ends the stack");
     }
     let copy_out = copies_out.iter().map(|copy| copy.source().into()).collect();
     let conclusion = command::converse(&mut stack, Run { copy_out, ..run });
@@ -49,12 +49,16 @@ pub fn execute(args: &Args) -> Result<u8> {
         None => Err(error),
     };
     let (status, shutdown) = match conclusion {
-        Ok((status, asked)) => match copies::receive_all(&copies_out, &mut stack, status) {
-            // That is one way to leave a shell.
-            Ok(()) if args.command.is_shell() && asked.is_some() => (0, asked),
-            Ok(()) => (status, asked),
-            Err(error) => (status, Some(gone(error)?)),
-        },
+        Ok(exit) => {
+            let (status, asked) = (exit.status, exit.shutdown);
+            let received = copies::receive_all(&copies_out, &mut stack, status);
+            match exit.conclude(received, &stack) {
+                // That is one way to leave a shell.
+                Ok(()) if args.command.is_shell() && asked.is_some() => (0, asked),
+                Ok(()) => (status, asked),
+                Err(error) => (status, Some(gone(error)?)),
+            }
+        }
         // A person sees what has arrived. A program would take it for the whole.
         Err(error) if args.command.is_attended_shell() => (0, Some(gone(error)?)),
         Err(error) => return Err(error),

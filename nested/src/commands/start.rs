@@ -85,7 +85,7 @@ impl Args {
             options.network.get_or_insert_default().published = self.publish.clone();
         }
         options.debugged_level = self.gdb.map(|gdb| gdb.level.unwrap_or(depth));
-        // A share's files have the host's times, which make would take for the future.
+        // What the host saves in a share has its time, which make would take for the future.
         options.is_attended = self.gdb.is_some() || !options.shares.is_empty();
         Ok(Checked {
             launcher,

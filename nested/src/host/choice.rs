@@ -31,11 +31,16 @@ pub fn choose(choice: HostChoice) -> (Reach, Option<Reach>) {
 
 /// What `destination` can do as the chosen kind of host, and the kind that `auto` passed over.
 pub fn choose_remote(destination: &str, choice: HostChoice) -> Result<(Reach, Option<Reach>)> {
+    let is_cluster = slurm::partition(destination).is_some();
     let facts = [
         GREETING,
         "$(uname -m)",
         "$(uname -rv)",
-        "$(nproc)",
+        if is_cluster {
+            slurm::NODES_CPUS
+        } else {
+            "$(nproc)"
+        },
         "${TMPDIR:-/tmp}",
         &format!("$({} --version | head -n 1)", emulator::QEMU),
         "$(cat /proc/cmdline)",
@@ -44,7 +49,6 @@ pub fn choose_remote(destination: &str, choice: HostChoice) -> Result<(Reach, Op
         "$SLURM_MEM_PER_CPU$SLURM_MEM_PER_NODE",
     ];
     let script = facts.map(|fact| format!("echo \"{fact}\"")).join("; ");
-    let is_cluster = slurm::partition(destination).is_some();
     if is_cluster {
         progress::say(format_args!("waiting for a node of {destination}"));
     }

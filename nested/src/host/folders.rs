@@ -2,27 +2,42 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use nestvm_folder::{TRUST, Terms};
 use nestvm_protocol::{Share, end_with_this_thread};
 
-/// The arguments of the hidden command that is a server. Its stream is its standard input.
+/// A busy emulator's clock runs some tens of times slower than this machine's. This is one tick of it.
+const TRUST_IN_VIRTUAL_TIME: Duration = Duration::from_millis(10);
+
+/// The arguments of the hidden command that is a server.
 #[derive(clap::Args)]
 pub struct ServeFolder {
     #[arg(long)]
     read_only: bool,
+    /// The host's changes are to show within a second of real time.
+    #[arg(long)]
+    keeps_time: bool,
     folder: PathBuf,
 }
 
 impl ServeFolder {
     pub fn execute(&self) -> Result<()> {
-        let stream = io::stdin().as_fd().try_clone_to_owned()?;
-        nestvm_folder::serve(&self.folder, self.read_only, &stream.into())
+        let terms = Terms {
+            read_only: self.read_only,
+            trust: if self.keeps_time {
+                TRUST_IN_VIRTUAL_TIME
+            } else {
+                TRUST
+            },
+        };
+        nestvm_folder::main(&self.folder, terms)
     }
 }
 
@@ -31,16 +46,17 @@ pub struct FolderServer(Child);
 
 impl FolderServer {
     /// Also returns the emulator's end of its stream.
-    pub fn start(share: &Share, errors: File) -> Result<(Self, OwnedFd)> {
+    pub fn start(share: &Share, keeps_time: bool, errors: File) -> Result<(Self, OwnedFd)> {
         let (stream, far_end) = UnixStream::pair()?;
         let mut command = Command::new("/proc/self/exe");
         command
             .arg0("nestvm")
             .arg("serve-folder")
             .args(share.read_only.then_some("--read-only"))
+            .args(keeps_time.then_some("--keeps-time"))
             .args(&share.folder)
             .stdin(OwnedFd::from(stream))
-            .stdout(Stdio::null())
+            .stdout(Stdio::piped())
             .stderr(errors)
             .process_group(0);
         end_with_this_thread(&mut command);
@@ -50,6 +66,16 @@ impl FolderServer {
 
     pub fn has_ended(&mut self) -> bool {
         !matches!(self.0.try_wait(), Ok(None))
+    }
+
+    /// The cause, once, if a lost write has ended it.
+    pub fn lost_write(&mut self) -> Option<String> {
+        let said = self.has_ended().then(|| self.0.stdout.take())??;
+        io::read_to_string(said)
+            .ok()?
+            .lines()
+            .next()
+            .map(Into::into)
     }
 }
 

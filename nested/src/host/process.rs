@@ -26,7 +26,7 @@ use super::monitor::Monitor;
 use super::relay::Relays;
 use super::remote::{self, Remote};
 use super::slurm::{self, Needs};
-use super::startup::{EmulatedMachine, EmulatorClock, Startup};
+use super::startup::{EmulatedMachine, Startup};
 use super::{emulator, kvm, user_network};
 
 const ERRORS: &str = "errors";
@@ -97,7 +97,8 @@ impl HostProcess {
         };
         let (mut inherited, mut servers, mut keyboard) = (Vec::new(), Vec::new(), None);
         for (child_fd, share) in (emulator::FIRST_SHARE_FD..).zip(&startup.served) {
-            let (server, parent_fd) = FolderServer::start(share, stderr.try_clone()?)?;
+            let (server, parent_fd) =
+                FolderServer::start(share, startup.keeps_time, stderr.try_clone()?)?;
             servers.push(server);
             inherited.push(FdMapping {
                 parent_fd,
@@ -161,7 +162,13 @@ impl HostProcess {
     /// Why the stack must end, if only the emulator knows. This does not wait.
     pub fn poll(&mut self) -> Option<End> {
         // An emulator that ends takes the servers along, and its link tells of that.
-        if self.servers.iter_mut().any(FolderServer::has_ended) && self.is_running() {
+        let ended = self.servers.iter_mut().position(FolderServer::has_ended);
+        if let Some(share) = ended
+            && let Some(cause) = self.servers[share].lost_write()
+        {
+            return Some(End::LostInShare { share, cause });
+        }
+        if ended.is_some() && self.is_running() {
             let errors = fs::read_to_string(&self.errors).unwrap_or_default();
             return Some(End::Failed(
                 format!("a share's server has ended\n{errors}")
@@ -271,20 +278,25 @@ fn elsewhere(
     let upload = remote::upload(&items).context("cannot gather the images to upload")?;
     Ok(Program {
         name: if remote.is_cluster() { "srun" } else { "ssh" },
-        command: remote.command(&there, upload.metadata()?.len(), &program, needs(startup)),
+        command: remote.command(
+            &there,
+            upload.metadata()?.len(),
+            &program,
+            needs(startup, remote),
+        ),
         answers_on_stdout: true,
         input: Some(upload),
     })
 }
 
-fn needs(startup: &Startup) -> Needs {
+fn needs(startup: &Startup, remote: &Remote) -> Needs {
     let machine = startup.emulated.as_ref();
     let largest = machine
         .map(|it| &it.config)
         .or(startup.plan.guests.first().map(|it| &it.config));
     Needs {
         memory_mib: largest.map(|config| config.memory.mib + HOSTS_OWN_MIB),
-        whole_node: machine.is_none_or(|machine| machine.clock == EmulatorClock::RealTime),
+        whole_node: startup.has_wall_clock().then_some(remote.cpus),
     }
 }
 

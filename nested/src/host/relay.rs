@@ -40,7 +40,10 @@ impl Relays {
         let maximum = getrlimit(Resource::Nofile).maximum;
         let current = maximum;
         setrlimit(Resource::Nofile, Rlimit { current, maximum })?;
-        let room = maximum.unwrap_or(u64::MAX).saturating_sub(SPARE_DESCRIPTORS) / 2;
+        let room = maximum
+            .unwrap_or(u64::MAX)
+            .saturating_sub(SPARE_DESCRIPTORS)
+            / 2;
         let room = usize::try_from(room.clamp(1, MAX_CONNECTIONS)).map_err(io::Error::other)?;
         Ok(Self {
             listeners: Vec::new(),

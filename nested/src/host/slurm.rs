@@ -14,6 +14,10 @@ const SCHEME: &str = "slurm://";
 /// Queued or running, of one command.
 pub const MAX_JOBS: usize = 32;
 
+/// In a job's shell, how many processors its node has for jobs. `nproc` counts only the job's own.
+pub const NODES_CPUS: &str =
+    r"$(scontrol show node $SLURMD_NODENAME | grep -oE 'CPU(Efctv|Tot)=[0-9]+' | sed 's/.*=//; q')";
+
 /// For each signal.
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -21,8 +25,8 @@ const PATIENCE: Duration = Duration::from_secs(20);
 #[derive(Clone, Copy, Default)]
 pub struct Needs {
     pub memory_mib: Option<u32>,
-    /// A wall clock would notice neighbours.
-    pub whole_node: bool,
+    /// The processors of a whole node, where a wall clock would notice neighbours.
+    pub whole_node: Option<usize>,
 }
 
 /// Empty for the default one.
@@ -44,7 +48,10 @@ pub fn command(partition: &str, script: &str, needs: Needs) -> Command {
         ])
         .args((!partition.is_empty()).then(|| format!("--partition={partition}")))
         .args(needs.memory_mib.map(|mib| format!("--mem={mib}M")))
-        .args(needs.whole_node.then_some("--exclusive"))
+        .args(needs.whole_node.into_iter().flat_map(|cpus| {
+            // By itself, the first would leave the job's one task a single processor.
+            ["--exclusive".into(), format!("--cpus-per-task={cpus}")]
+        }))
         .args(["sh", "-c", script]);
     command
 }

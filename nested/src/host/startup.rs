@@ -17,6 +17,14 @@ pub struct Startup {
     pub ports: Ports,
     /// The shares that nestvm serves to the emulator.
     pub served: Vec<Share>,
+    /// Whether people or their tools compare its clock with this machine's.
+    pub keeps_time: bool,
+}
+
+impl Startup {
+    pub fn has_wall_clock(&self) -> bool {
+        (self.emulated.as_ref()).is_none_or(|machine| machine.clock == EmulatorClock::RealTime)
+    }
 }
 
 #[derive(Clone)]

@@ -51,7 +51,10 @@ pub fn attach(
         .args(["-netdev", &options])
         .args(["-device", "virtio-net-pci,netdev=net,romfile="])
         .args(["-chardev", &format!("socket,id=sent,fd={FRAMES_FD}")])
-        .args(["-chardev", &format!("socket,id=filtered,fd={FILTERED_FRAMES_FD}")])
+        .args([
+            "-chardev",
+            &format!("socket,id=filtered,fd={FILTERED_FRAMES_FD}"),
+        ])
         .arg("-object")
         .arg("filter-redirector,id=filter,netdev=net,queue=rx,outdev=sent,indev=filtered");
 

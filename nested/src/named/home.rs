@@ -118,7 +118,10 @@ impl Home {
         // A lock in the stack's own directory would go with that.
         let stacks = stacks()?;
         let take = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(&stacks)?;
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(&stacks)?;
             let lock = File::open(&stacks)?;
             lock.lock().map(|()| lock)
         };
@@ -266,6 +269,7 @@ impl Turn<'_> {
         let directory = &self.home.directory;
         // A record must not outlast its disks.
         let _ = fs::remove_file(directory.join(RECORD));
-        fs::remove_dir_all(directory).with_context(|| format!("cannot remove {}", directory.display()))
+        fs::remove_dir_all(directory)
+            .with_context(|| format!("cannot remove {}", directory.display()))
     }
 }

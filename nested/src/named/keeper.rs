@@ -10,7 +10,7 @@ use nestvm_protocol::{Aside, Event, Request, Sender};
 use rustix::net::sockopt::socket_peercred;
 use signal_hook::consts::SIGQUIT;
 
-use crate::stack::{Conversation, GuestShutDown, Stack};
+use crate::stack::{Conversation, GuestShutDown, Stack, clock};
 use crate::stop::{self, POLL};
 
 /// SIGQUIT ends the stack at once. Any other signal that nestvm catches shuts it down.
@@ -32,7 +32,7 @@ pub fn serve(mut stack: Stack, listener: UnixListener, depth: usize) -> Result<(
             Ok(Some(_)) => return Err(stack.out_of_turn()),
             Err(error) if is_going_down && error.is::<GuestShutDown>() => return Ok(()),
             Err(error) if !stop::is_interruption(&error) => return Err(error),
-            Err(error) if stop::take_signal() == Some(SIGQUIT as usize) => return Err(error),
+            Err(error) if stop::take_signal() == Some(SIGQUIT) => return Err(error),
             Err(_) if is_going_down => {}
             Err(_) => {
                 is_going_down = true;
@@ -69,6 +69,7 @@ fn join(
     client.read_exact(&mut level)?;
     let level = usize::from(level[0]);
     let sessions = levels.get(level).ok_or(io::ErrorKind::InvalidInput)?;
+    clock::set_right(&requests)?;
     let send = move |aside| requests.send(&Request::Aside { level, aside });
     send(Aside::Open(id))?;
     sessions.open(id, client, move |frame| send(Aside::Session(id, frame)))

@@ -107,7 +107,9 @@ impl Conversation for Session {
                 let name = self.home.name();
                 match self.home.turn()?.status() {
                     None => bail!("{name} has been taken down"),
-                    Some(status) if status.state == State::Running => bail!("L{level} ended the session"),
+                    Some(status) if status.state == State::Running => {
+                        bail!("L{level} ended the session")
+                    }
                     Some(status) => Err(not_running(name, status)),
                 }
             }
@@ -118,6 +120,15 @@ impl Conversation for Session {
         stop::check()?;
         let expired = self.timeout.filter(|limit| self.opened.elapsed() > *limit);
         expired.map_or(Ok(()), |limit| Err(Stop::TimedOut(limit).into()))
+    }
+
+    fn limit_from_now(&mut self, limit: Duration) {
+        self.timeout = Some(self.opened.elapsed() + limit);
+    }
+
+    /// The stack outlives the session.
+    fn has_storage(&self) -> bool {
+        false
     }
 
     fn out_of_turn(&mut self) -> anyhow::Error {

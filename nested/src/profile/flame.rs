@@ -57,7 +57,8 @@ fn counts(report: &Report) -> BTreeMap<String, Vec<u64>> {
         for (stack, count) in stacks(profile) {
             counts
                 .entry(stack)
-                .or_insert(vec![0; report.profiles.len()])[side] = (count * most + ops(profile) / 2) / ops(profile);
+                .or_insert(vec![0; report.profiles.len()])[side] =
+                (count * most + ops(profile) / 2) / ops(profile);
         }
     }
     counts

@@ -118,8 +118,16 @@ fn name_setting(drafts: &mut [Draft], name: &str) -> Option<String> {
         let held = |draft: &Draft| {
             let below = draft.key.settings.iter().skip(level + 1);
             let below: Vec<_> = below.map(|map| map.get(name).cloned()).collect();
-            let kernels = draft.key.settings.iter().map(|map| map.get("kernel").cloned());
-            let load = (Vec::from_iter(kernels), draft.key.patch.clone(), draft.key.vcpus);
+            let kernels = draft
+                .key
+                .settings
+                .iter()
+                .map(|map| map.get("kernel").cloned());
+            let load = (
+                Vec::from_iter(kernels),
+                draft.key.patch.clone(),
+                draft.key.vcpus,
+            );
             let load = (name == "memory").then_some(load);
             (draft.key.vmm.clone(), below, load)
         };
@@ -201,9 +209,16 @@ mod tests {
         };
         assert_eq!(labels(&[key(""), longer])[1], "tuned, --ops 500");
         assert_eq!(labels(&[key(""), key("")]), ["tuned", "tuned (2)"]);
-        let timed = |ops, stretch| Key { ops, stretch: Some(stretch), ..key("") };
+        let timed = |ops, stretch| Key {
+            ops,
+            stretch: Some(stretch),
+            ..key("")
+        };
         assert_eq!(labels(&[timed(400, 1), timed(401, 1)])[1], "tuned (2)");
-        assert_eq!(labels(&[timed(400, 1), timed(4000, 10)])[1], "tuned, --stretch 10");
+        assert_eq!(
+            labels(&[timed(400, 1), timed(4000, 10)])[1],
+            "tuned, --stretch 10"
+        );
 
         let long = |end| key(&format!("--boot-args {}{end}", "a".repeat(1500)));
         let [first, second] = labels(&[long(1), long(2)]).try_into().unwrap();

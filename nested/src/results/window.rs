@@ -109,6 +109,9 @@ mod tests {
             ..Default::default()
         });
         let [counts] = per_operation(&[marks.into()], 100).try_into().unwrap();
-        assert_eq!((counts.traps_per_op, counts.by_class["DABT_LOW"]), (1.0, 1.0));
+        assert_eq!(
+            (counts.traps_per_op, counts.by_class["DABT_LOW"]),
+            (1.0, 1.0)
+        );
     }
 }

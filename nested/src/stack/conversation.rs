@@ -1,12 +1,14 @@
 //! Requests and events, exchanged with a whole stack or with one session in it.
 
 use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Condvar, Mutex};
 use std::thread::JoinHandle;
+use std::time::Duration;
 use std::{io, thread};
 
 use anyhow::Result;
 use crossbeam_channel::{RecvTimeoutError, bounded};
-use nestvm_protocol::{Event, Receiver, Request, Sender};
+use nestvm_protocol::{Event, INPUT_WINDOW_BYTES, Receiver, Request, Sender};
 
 use crate::stop::POLL;
 
@@ -14,6 +16,28 @@ pub struct Line {
     requests: Sender<Request>,
     events: crossbeam_channel::Receiver<io::Result<Event>>,
     feeder: Option<JoinHandle<Result<()>>>,
+    pub input_window: InputWindow,
+}
+
+/// Counts the input that the command has not yet taken.
+#[derive(Clone, Default)]
+pub struct InputWindow(Arc<(Mutex<usize>, Condvar)>);
+
+impl InputWindow {
+    /// Waits until there is room.
+    pub fn claim(&self, bytes: usize) {
+        let (untaken, changed) = &*self.0;
+        let untaken = untaken.lock().expect("no holder panics");
+        let untaken = changed.wait_while(untaken, |it| *it + bytes > INPUT_WINDOW_BYTES);
+        *untaken.expect("no holder panics") += bytes;
+    }
+
+    fn release(&self, bytes: usize) {
+        let (untaken, changed) = &*self.0;
+        let mut untaken = untaken.lock().expect("no holder panics");
+        *untaken = untaken.saturating_sub(bytes);
+        changed.notify_one();
+    }
 }
 
 pub enum Heard {
@@ -26,14 +50,22 @@ impl Line {
     pub fn new(link: UnixStream) -> io::Result<Self> {
         let (arrived, events) = bounded(16);
         let mut receiver = Receiver::new(link.try_clone()?);
+        let input_window = InputWindow::default();
+        let window = input_window.clone();
         thread::spawn(move || {
-            std::iter::from_fn(|| receiver.receive().transpose())
-                .try_for_each(|event| arrived.send(event).map_err(drop))
+            std::iter::from_fn(|| receiver.receive().transpose()).try_for_each(|event| {
+                match event {
+                    Ok(Event::InputTaken(bytes)) => window.release(bytes),
+                    event => arrived.send(event).ok()?,
+                }
+                Some(())
+            })
         });
         Ok(Self {
             requests: Sender::new(link),
             events,
             feeder: None,
+            input_window,
         })
     }
 
@@ -58,6 +90,12 @@ pub trait Conversation {
 
     /// Fails once it should end: on a signal or a time-out.
     fn check(&mut self) -> Result<()>;
+
+    /// Replaces its time-out.
+    fn limit_from_now(&mut self, limit: Duration);
+
+    /// Whether ending it at once could lose writes.
+    fn has_storage(&self) -> bool;
 
     /// The error for an event that the protocol does not allow now.
     fn out_of_turn(&mut self) -> anyhow::Error;

@@ -115,6 +115,21 @@ impl Launch {
         self.levels.len() - 1
     }
 
+    /// On a wall clock, vCPUs that take turns on a processor make every time too long.
+    pub fn warn_of_shared_processors(&self) {
+        let outermost = usize::from(self.host.emulated.is_none());
+        if let (Some(remote), Some(level)) = (&self.host.reach.remote, self.levels.get(outermost))
+            && self.host.has_wall_clock()
+            && remote.cpus < level.config.vcpus.0.into()
+        {
+            self.progress.warn(format_args!(
+                "L{outermost} has {} vCPUs, but {} has processors for only {}, so times will be too \
+                 long; lower --vcpus",
+                level.config.vcpus, remote.destination, remote.cpus
+            ));
+        }
+    }
+
     /// The raw `Image` of a level that nestvm boots.
     pub fn kernel_of(&self, level: usize) -> Option<&Path> {
         match level.checked_sub(1) {

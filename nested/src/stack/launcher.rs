@@ -15,8 +15,8 @@ use super::launch::{Image, Launch, LaunchOptions, PassingChanges};
 use super::layout::{Level, lay_out};
 use super::refusals::refuse_the_impossible;
 use super::settings::{LevelSettings, StackArgs};
-use super::unheeded;
 use super::values::Vmm;
+use super::{sizing, unheeded};
 use crate::host::{Cpu, EmulatedMachine, Host, Place, Reach, Startup};
 use crate::progress::{self, Progress};
 
@@ -233,6 +233,8 @@ impl Launcher {
         let passing_changes = passing_changes.transpose()?;
         let mut attachments = attachments(&cache, options, reach.host, passing_changes.as_ref())?;
         attachments.io = levels[depth].io;
+        // A measured command must be able to hear that it is to end.
+        attachments.is_attended |= attachments.has_storage();
         // The emulator cannot see this machine's files.
         let served = match reach.host {
             Host::Emulator => options.shares.clone(),
@@ -252,7 +254,7 @@ impl Launcher {
             is_debugged: options.debugged_level == Some(0),
         });
         let timeout = self.description.get(|settings| &settings.timeout);
-        Ok(Launch {
+        sizing::fit(Launch {
             host: Startup {
                 reach: reach.clone(),
                 plan: Plan {
@@ -267,6 +269,7 @@ impl Launcher {
                 agent: userland.agent,
                 ports: options.network.clone().unwrap_or_default(),
                 served,
+                keeps_time: options.is_attended,
             },
             levels,
             passing_changes,

@@ -142,11 +142,7 @@ pub fn memory_to_hold(guest: Memory, last_vmm: &Vmm) -> Memory {
     Memory::at_least(guest.mib + guest.mib / 32 + own_mib)
 }
 
-fn around(
-    guest: &LevelConfig,
-    options: LevelOptions,
-    last_vmm: &Vmm,
-) -> Result<LevelConfig> {
+fn around(guest: &LevelConfig, options: LevelOptions, last_vmm: &Vmm) -> Result<LevelConfig> {
     let needed = memory_to_hold(guest.memory, last_vmm);
     let enough = LevelOptions {
         vcpus: Some(guest.vcpus),

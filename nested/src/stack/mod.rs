@@ -1,6 +1,6 @@
 //! A stack: from what the user asked for, to a plan, to running levels.
 
-mod clock;
+pub mod clock;
 mod console;
 mod conversation;
 mod customise;
@@ -18,11 +18,13 @@ mod refusals;
 mod running;
 mod settings;
 mod sizing;
+mod stopping;
+mod storage;
 mod unheeded;
 pub mod values;
 
 pub use console::path_in as log_path;
-pub use conversation::{Conversation, Heard, Line};
+pub use conversation::{Conversation, Heard, InputWindow, Line};
 pub use customise::{Customs, equip};
 pub use debugger::{Debugger, GdbPort};
 pub use followed_log::FollowedLog;
@@ -32,3 +34,5 @@ pub use launcher::Launcher;
 pub use layout::{Level, memory_to_hold};
 pub use running::{GuestShutDown, Stack};
 pub use settings::{LevelSettings, StackArgs};
+pub use stopping::Stopping;
+pub use storage::Loss;

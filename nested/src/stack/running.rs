@@ -5,12 +5,14 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use nestvm_protocol::{Disk, End, Event, LostWrite, Request, Shutdown, Switches, flush_disks};
+use nestvm_protocol::{End, Event, Request, Shutdown, Switches};
 
 use super::clock;
 use super::console::{ConsoleLogs, PANIC};
 use super::conversation::{Conversation, Heard, Line};
 use super::launch::Launch;
+use super::out_of_memory::MemorySizes;
+use super::storage::Storage;
 use super::values::Kernel;
 use crate::host::HostProcess;
 use crate::progress::{Progress, printable};
@@ -45,7 +47,8 @@ pub struct Stack {
     logs: ConsoleLogs,
     progress: Progress,
     depth: usize,
-    disks: Vec<Disk>,
+    storage: Storage,
+    memory: MemorySizes,
     started: Instant,
     timeout: Option<Duration>,
     panic: Option<Panic>,
@@ -70,8 +73,12 @@ impl Stack {
                 return Err(stack.out_of_turn());
             }
         }
-        if launch.host.plan.attachments.is_attended && launch.host.emulated.is_some() {
-            clock::keep_right(stack.requests());
+        if launch.host.keeps_time {
+            // A broken link has a better explanation on its way up.
+            let _ = clock::set_right(&stack.requests());
+            if launch.host.emulated.is_some() {
+                clock::keep_right(stack.requests());
+            }
         }
         Ok(stack)
     }
@@ -83,6 +90,7 @@ impl Stack {
         if let Some(changes) = &launch.passing_changes {
             nestvm_images::blank_changes(&changes.path())?;
         }
+        launch.warn_of_shared_processors();
         let logs = ConsoleLogs::create(launch.logs.as_deref(), &launch.cache, depth)?;
         let (process, link) = HostProcess::start(&launch.host, requests, &logs.path(0))?;
         Ok(Self {
@@ -91,7 +99,8 @@ impl Stack {
             logs,
             progress: launch.progress.clone(),
             depth,
-            disks: launch.host.plan.attachments.disks.clone(),
+            storage: Storage::of(&launch.host),
+            memory: MemorySizes::of(launch),
             started: Instant::now(),
             timeout: launch.timeout,
             panic: None,
@@ -198,7 +207,8 @@ impl Stack {
             Err(error) => return error,
         };
         let how = match &end {
-            End::LostWrite(lost) => return self.loss(lost),
+            End::LostWrite(lost) => return self.storage.loss_on_disk(lost),
+            End::LostInShare { share, cause } => return self.storage.loss_in_share(*share, cause),
             _ if self.logs.last_words(level).is_some() => None,
             End::ShutDown(how) => Some(*how),
             End::Failed(_) => self.logs.shutdown(level),
@@ -210,25 +220,8 @@ impl Stack {
             return self.failure(level, &End::ShutDown(how).to_string());
         }
         // A guest's hypervisor has done this, but L0 has none.
-        match flush_disks(&self.disks) {
-            Ok(()) => GuestShutDown { level, how }.into(),
-            Err(lost) => self.loss(&lost),
-        }
-    }
-
-    fn loss(&self, LostWrite { disk, cause }: &LostWrite) -> anyhow::Error {
-        let cause = printable(cause);
-        match self.disks.get(*disk) {
-            Some(disk) => anyhow!(
-                "a write to the disk {} was lost: {cause}; mend its storage, and check the image \
-                 before you use it again",
-                disk.path.display()
-            ),
-            None => anyhow!(
-                "a write to the workloads' own disk was lost: {cause}; give the level that holds it \
-                 more memory, or on a real host more room in TMPDIR"
-            ),
-        }
+        let flushed = self.storage.flush();
+        flushed.err().unwrap_or(GuestShutDown { level, how }.into())
     }
 
     fn failure(&mut self, level: usize, cause: &str) -> anyhow::Error {
@@ -237,7 +230,8 @@ impl Stack {
             true => "its init ended: ",
             false => "",
         };
-        anyhow!("L{level} failed: {subject}{cause}{}", self.keep_logs(level))
+        let (level, words) = (self.memory).blame(&self.logs, level, format!("{subject}{cause}"));
+        anyhow!("L{level} failed: {words}{}", self.keep_logs(level))
     }
 
     fn keep_logs(&mut self, level: usize) -> String {
@@ -264,7 +258,7 @@ impl Conversation for Stack {
     fn poll(&mut self) -> Result<Option<Event>> {
         self.check()?;
         match self.process.poll() {
-            Some(End::LostWrite(lost)) => return Err(self.loss(&lost)),
+            Some(End::LostWrite(lost)) => return Err(self.storage.loss_on_disk(&lost)),
             Some(end) => return Err(self.ended(0, end)),
             None => {}
         }
@@ -326,8 +320,13 @@ impl Conversation for Stack {
                 return Err(self.ended(level, end));
             }
             Event::Finished | Event::Measured(_) => {
+                if event == Event::Finished
+                    && let Some(warning) = self.memory.warning(&self.logs)
+                {
+                    self.progress.warn(warning);
+                }
                 return match self.process.lost_write()? {
-                    Some(lost) => Err(self.loss(&lost)),
+                    Some(lost) => Err(self.storage.loss_on_disk(&lost)),
                     None => Ok(Some(event)),
                 };
             }
@@ -357,6 +356,14 @@ impl Conversation for Stack {
         let (advice, log) = (advice.unwrap_or_default(), self.keep_logs(level));
         let message = format!("{stop} while L{level} was {state}{advice}{log}");
         Err(stop::described(stop, message))
+    }
+
+    fn limit_from_now(&mut self, limit: Duration) {
+        self.timeout = Some(self.started.elapsed() + limit);
+    }
+
+    fn has_storage(&self) -> bool {
+        self.storage.is_writable
     }
 
     fn out_of_turn(&mut self) -> anyhow::Error {

@@ -53,10 +53,10 @@ fn a_command_keeps_its_status_unless_the_shutdown_cuts_it_short() {
 #[test]
 fn a_forced_end_is_named_and_the_levels_above_flush_what_they_hold() {
     for (depth, request, ending) in [
-        (0, "halt -f", "L0 halted"),
-        (0, "poweroff -f", "L0 powered off"),
-        (1, "reboot -f", "L1 rebooted"),
-        (2, "halt -f", "L2 halted"),
+        ("0 --boot-args loglevel=0", "halt -f", "L0 halted"),
+        ("0", "poweroff -f", "L0 powered off"),
+        ("1", "reboot -f", "L1 rebooted"),
+        ("2 --boot-args loglevel=0", "halt -f", "L2 halted"),
     ] {
         let here = tempfile::tempdir().unwrap();
         let error = with_disk(here.path(), &format!("--depth {depth}"))

@@ -27,7 +27,10 @@ fn no_level_warns_in_a_soak_with_direct_io_and_two_vcpus() {
     assert!(!messages.contains("I/O is relayed"), "{messages}");
     assert_mentions(
         &report,
-        &["no kernel warning", "Lockdep was on to the end at L0, L1, L2."],
+        &[
+            "no kernel warning",
+            "Lockdep was on to the end at L0, L1, L2.",
+        ],
     );
 }
 

@@ -66,7 +66,15 @@ impl Vcpu {
             None => read_own(address),
         };
 
-        let own = |crn, op2| get(system_register(3, 4 * u64::from(is_hypervisors), crn, 0, op2));
+        let own = |crn, op2| {
+            get(system_register(
+                3,
+                4 * u64::from(is_hypervisors),
+                crn,
+                0,
+                op2,
+            ))
+        };
         let (sctlr, ttbrs, tcr) = (own(1, 0)?, [own(2, 0)?, own(2, 1)?], own(2, 2)?);
         let address = match sctlr & SCTLR_M {
             0 => pc,

@@ -30,6 +30,23 @@ fn is_identification(id: u64) -> bool {
     id & !encoding(0, 7, 0, 15, 7) == system_register(3, 0, 0, 0, 0)
 }
 
+/// KVM has ceased to offer LPA2 to a guest with EL2. One that was offered it, and has left it off,
+/// can go on with this value for register `id`.
+fn without_unused_lpa2(id: u64, state: &VcpuState) -> Option<u64> {
+    const ID_AA64MMFR0_EL1: u64 = system_register(3, 0, 0, 7, 0);
+    const TCR_EL2: u64 = system_register(3, 4, 2, 0, 2);
+    const TCR_DS: u64 = 1 << 59;
+    let saved = |id| (state.registers.iter().find(|it| it.0 == id))?.1.first();
+    if id != ID_AA64MMFR0_EL1 || saved(TCR_EL2)? & TCR_DS != 0 {
+        return None;
+    }
+    // The fields of the 4 KiB and the 16 KiB granule, each with its value for LPA2.
+    let lower = |value: u64, (shift, lpa2): (u32, u64)| {
+        value - (u64::from(value >> shift & 0xf == lpa2) << shift)
+    };
+    Some([(28, 1), (20, 2)].into_iter().fold(*saved(id)?, lower))
+}
+
 impl Vcpu {
     fn register_ids(&self) -> io::Result<Vec<u64>> {
         let mut list = vec![0; 1 + MAX_REGISTERS];
@@ -91,7 +108,10 @@ impl Vcpu {
         let (features, others): (Vec<_>, Vec<_>) =
             registers.partition(|(id, _)| is_identification(*id));
         for (id, words) in features {
-            self.write_words(*id, words)?;
+            self.write_words(*id, words).or_else(|refusal| {
+                let lowered = without_unused_lpa2(*id, state).ok_or(refusal)?;
+                self.write_words(*id, &[lowered])
+            })?;
         }
         // Fresh from reset, the vCPU masks SErrors and runs no guest, so KVM leaves this pending.
         if let Some(PendingSError { syndrome }) = state.serror {

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, ErrorKind, Seek, SeekFrom, Write};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -82,21 +83,18 @@ impl Warnings {
 
 /// Fails if a kernel that nestvm booted has warned, and notes whether lockdep watches it.
 /// `panic_on_warn` misses the reports of lockdep, of sleeping in atomic context and of RCU stalls.
-pub fn examine_kernel(_measurement: &mut Measurement) -> Result<()> {
-    if !crate::init::owns_level() {
-        return Ok(());
-    }
-    if let Some(warning) = Warnings::watch(false)?.next()? {
-        bail!("its kernel has warned: {warning}");
-    }
-    match fs::read_to_string(LOCKDEP) {
-        Ok(statistics) => ensure!(
-            lockdep_is_on(&statistics),
-            "its lockdep has turned itself off; its console log says why"
-        ),
-        Err(error) if error.kind() == ErrorKind::NotFound => {}
-        Err(error) => return Err(error).with_context(|| format!("cannot read {LOCKDEP}")),
-    }
+pub fn examine_kernel(measurement: &mut Measurement) -> Result<()> {
+    let has_lockdep = crate::init::owns_level() && {
+        if let Some(warning) = Warnings::watch(false)?.next()? {
+            bail!("its kernel has warned: {warning}");
+        }
+        Path::new(LOCKDEP).exists()
+    };
+    ensure!(
+        !has_lockdep || lockdep_is_on(&fs::read_to_string(LOCKDEP)?),
+        "its lockdep has turned itself off; its console log says why"
+    );
+    measurement.lockdep.insert(0, has_lockdep);
     Ok(())
 }
 

@@ -1,11 +1,11 @@
 //! Shared folders. Each has one server, and the levels between pass its messages on unread.
 
 pub mod mount;
+pub mod writable;
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, Read, Write};
-use std::os::fd::AsFd;
+use std::io::{self, BufReader, Read, Write};
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::process::Command;
@@ -13,7 +13,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 
 use anyhow::{Context, Result};
-use nestvm_protocol::{FIRST_SHARE_PORT, Share, end_with_this_thread};
+use nestvm_folder::{REQUEST_HEADER_BYTES, TRUST, Terms, clock, read_message};
+use nestvm_protocol::{End, Event, FIRST_SHARE_PORT, Sender, Share, end_with_this_thread};
 use rustix::net::{RecvFlags, recv};
 
 use crate::uplink::dial_hypervisor;
@@ -28,10 +29,13 @@ pub fn tag(index: usize) -> String {
     format!("share{index}")
 }
 
-/// The server's process, whose standard input is its stream.
+/// The server's process.
 pub fn serve(folder: &OsStr, access: &OsStr) -> Result<()> {
-    let stream = io::stdin().as_fd().try_clone_to_owned()?;
-    nestvm_folder::serve(Path::new(folder), access != "rw", &stream.into())
+    let terms = Terms {
+        read_only: access != "rw",
+        trust: TRUST,
+    };
+    nestvm_folder::main(Path::new(folder), terms)
 }
 
 /// The stream to the server of a share that comes from the level above.
@@ -51,12 +55,17 @@ fn connect(level: usize, index: usize) -> Result<File> {
 pub struct Offer {
     level: usize,
     untaken: Arc<Mutex<Vec<Option<Share>>>>,
+    events: Sender<Event>,
 }
 
 impl Offer {
-    pub fn new(level: usize, shares: &[Share]) -> Self {
+    pub fn new(level: usize, shares: &[Share], events: &Sender<Event>) -> Self {
         let untaken = Arc::new(Mutex::new(shares.iter().cloned().map(Some).collect()));
-        Self { level, untaken }
+        Self {
+            level,
+            untaken,
+            events: events.clone(),
+        }
     }
 
     /// Listens for a VMM that will run in `directory`.
@@ -96,19 +105,25 @@ impl Offer {
         let Some(share) = self.untaken().get_mut(index).and_then(Option::take) else {
             return;
         };
-        let level = self.level;
+        let (level, events) = (self.level, self.events.clone());
         thread::spawn(move || {
+            // A stream that stays open keeps the guest waiting, so that it cannot report first.
             let outcome = match &share.folder {
-                Some(folder) => run_server(folder, share.read_only, guest),
-                None => connect(level, index).and_then(|server| splice(guest, server)),
+                Some(folder) => run_server(folder, share.read_only, &guest),
+                None => connect(level, index).and_then(|server| splice(level, &guest, server)),
             };
-            // The guest's requests fail from now on.
-            if let Err(error) = outcome {
-                eprintln!(
+            let end = match outcome {
+                Ok(None) => return Ok(()),
+                Ok(Some(cause)) => End::LostInShare {
+                    share: index,
+                    cause,
+                },
+                Err(error) => End::Failed(format!(
                     "the share at {} has ended: {error:#}",
                     share.mount_point.display()
-                );
-            }
+                )),
+            };
+            events.send(&Event::Ended { level, end })
         });
     }
 }
@@ -119,20 +134,42 @@ fn first_byte(stream: &File) -> Option<u8> {
     (count > 0).then_some(byte[0])
 }
 
-fn run_server(folder: &Path, read_only: bool, guest: File) -> Result<()> {
+/// Returns the cause of a lost write, if that has ended it.
+fn run_server(folder: &Path, read_only: bool, guest: &File) -> Result<Option<String>> {
     let mut server = Command::new("/proc/self/exe");
     let access = if read_only { "ro" } else { "rw" };
-    server.arg(SERVER_ROLE).arg(folder).arg(access).stdin(guest);
-    end_with_this_thread(&mut server);
-    crate::program::output(&mut server).map(drop)
+    server.arg(SERVER_ROLE).arg(folder).arg(access);
+    end_with_this_thread(server.stdin(guest.try_clone()?));
+    let said = crate::program::output(&mut server)?;
+    Ok(said.lines().next().map(Into::into))
 }
 
-fn splice(guest: File, server: File) -> Result<()> {
+/// Whichever end goes away is reported by its own level.
+fn splice(level: usize, guest: &File, server: File) -> Result<Option<String>> {
     let (requests, to_server) = (guest.try_clone()?, server.try_clone()?);
-    thread::spawn(move || copy(&requests, &to_server));
-    let copied = copy(&server, &guest);
-    rustix::net::shutdown(&guest, rustix::net::Shutdown::Both)?;
-    Ok(copied?)
+    thread::spawn(move || match level {
+        0 => pass_on_with_ticks(requests, &to_server),
+        _ => copy(&requests, &to_server),
+    });
+    let _ = copy(&server, guest);
+    let _ = rustix::net::shutdown(guest, rustix::net::Shutdown::Both);
+    Ok(None)
+}
+
+fn pass_on_with_ticks(guest: File, server: &File) -> io::Result<()> {
+    let (mut guest, mut request) = (BufReader::with_capacity(COPY_BYTES, guest), Vec::new());
+    while read_message(&mut guest, REQUEST_HEADER_BYTES, &mut request)? {
+        send_request(0, &request, server)?;
+    }
+    Ok(())
+}
+
+/// What an L0 passes on goes to a server outside the emulator, which needs to be told its time.
+fn send_request(level: usize, request: &[u8], mut server: &File) -> io::Result<()> {
+    match level {
+        0 => server.write_all(&[&clock::tick(), request].concat()),
+        _ => server.write_all(request),
+    }
 }
 
 /// `io::copy` would cut a message into many writes, each of them dear at depth.

@@ -11,7 +11,8 @@ use nestvm_folder::{MAX_MESSAGE_BYTES, read_message};
 use nestvm_protocol::Share;
 use nix::mount::{MsFlags, mount};
 
-use super::{connect, tag};
+use super::writable::Writable;
+use super::{connect, send_request, tag};
 
 const VIRTIO_FS: &str = "0x001a\n";
 
@@ -29,12 +30,20 @@ pub fn devices() -> Vec<PathBuf> {
     devices
 }
 
-pub fn mount_all(level: usize, shares: &[Share]) -> Result<()> {
+pub fn mount_all(level: usize, shares: &[Share]) -> Result<Writable> {
+    let mut writable = Writable::default();
     for (index, share) in shares.iter().enumerate() {
-        mount_one(level, index, share)
-            .with_context(|| format!("cannot mount a share at {}", share.mount_point.display()))?;
+        let place = &share.mount_point;
+        let mut take_up = || {
+            mount_one(level, index, share)?;
+            match share.read_only {
+                true => Ok(()),
+                false => writable.add(index, place),
+            }
+        };
+        take_up().with_context(|| format!("cannot mount a share at {}", place.display()))?;
     }
-    Ok(())
+    Ok(writable)
 }
 
 fn mount_one(level: usize, index: usize, share: &Share) -> Result<()> {
@@ -63,16 +72,16 @@ fn mount_one(level: usize, index: usize, share: &Share) -> Result<()> {
     mount("fuse", Some(&options))?;
     let server = connect(level, index)?;
     let (requests, to_server) = (fuse.try_clone()?, server.try_clone()?);
-    thread::spawn(move || pass_requests(requests, to_server));
+    thread::spawn(move || pass_requests(level, requests, &to_server));
     thread::spawn(move || pass_replies(server, fuse));
     Ok(())
 }
 
-fn pass_requests(mut fuse: File, mut server: File) -> io::Result<()> {
+fn pass_requests(level: usize, mut fuse: File, server: &File) -> io::Result<()> {
     let mut request = vec![0; MAX_MESSAGE_BYTES];
     loop {
         match fuse.read(&mut request) {
-            Ok(length) => server.write_all(&request[..length])?,
+            Ok(length) => send_request(level, &request[..length], server)?,
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             Err(error) => return Err(error),
         }

@@ -1,13 +1,14 @@
 //! A guest that is ready to be started, in a directory of its own.
 
 use std::fs::{self, File};
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use nestvm_protocol::{
-    COMMON_BOOT_ARGS, El2, End, Guest, LostWrite, NESTED_BOOT_ARG, Plan, Shutdown, Transport, Vmm,
-    VmmRecord, WorkloadResources, end_with_this_thread, write_initrd,
+    COMMON_BOOT_ARGS, El2, End, Event, Guest, LostWrite, NESTED_BOOT_ARG, Plan, Sender, Shutdown,
+    Transport, Vmm, VmmRecord, WorkloadResources, end_with_this_thread, write_initrd,
 };
 use nestvm_vmm::Ending;
 use nestvm_vmm::config::VmConfig;
@@ -18,7 +19,7 @@ use super::listener::Listener;
 use super::peers;
 use crate::shares::Offer;
 use crate::uplink::{DEFAULT_VSOCK_PORT, VSOCK_PORT_VARIABLE};
-use crate::{own_disks, program};
+use crate::{kernel_log, own_disks, program};
 
 pub const API_SOCKET: &str = "api";
 const CONFIG: &str = "config.json";
@@ -57,6 +58,7 @@ impl Machine {
         plan: &Plan,
         parent: &Path,
         borrowed: Vec<PathBuf>,
+        events: &Sender<Event>,
     ) -> Result<Self> {
         let host = nestvm_vmm::host::probe()?;
         let directory = tempfile::Builder::new()
@@ -91,7 +93,7 @@ impl Machine {
             borrowed,
         };
         let config = config::describe(guest, plan, devices, &host);
-        let shares = Offer::new(plan.level - 1, &plan.attachments.shares);
+        let shares = Offer::new(plan.level - 1, &plan.attachments.shares, events);
         (0..config.folders.len()).try_for_each(|index| shares.await_device(index, &directory))?;
         Ok(Self {
             guest: guest.clone(),
@@ -302,6 +304,9 @@ impl Machine {
             Some(Ending::TooLittleMemory { cause }) => format!("{cause}; raise --memory"),
             Some(Ending::TooMuchMemory { cause }) => format!("{cause}; lower --memory"),
             Some(Ending::Failed { cause } | Ending::CannotBorrow { cause, .. }) => cause,
+            _ if status.signal() == Some(libc::SIGKILL) && kernel_log::shows_oom_kill(vmm.id()) => {
+                bail!("Out of memory: its kernel killed its guest's VMM")
+            }
             // A crash does the same, and only the console can tell them apart.
             _ if status.success() => "it was reset or switched off".into(),
             _ => match String::from_utf8_lossy(&errors).trim() {

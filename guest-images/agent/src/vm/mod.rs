@@ -75,7 +75,7 @@ impl Vm {
         events: &Sender<Event>,
         loan: Loan,
     ) -> Result<(Self, File)> {
-        let machine = Machine::prepare(guest, plan, parent, loan.files()?)
+        let machine = Machine::prepare(guest, plan, parent, loan.files()?, events)
             .with_context(|| format!("cannot prepare L{} in {}", plan.level, parent.display()))?;
         let mut vmm = machine
             .command("guest")?

@@ -88,7 +88,10 @@ impl Work for FirstTouch {
 
     fn finish(&mut self) -> Result<Vec<u8>> {
         let touched = self.touched;
-        let intact = self.pages().take(touched).all(|(number, word)| *word == number);
+        let intact = self
+            .pages()
+            .take(touched)
+            .all(|(number, word)| *word == number);
         ensure!(intact, "a page lost what was written to it");
         Ok(Vec::new())
     }

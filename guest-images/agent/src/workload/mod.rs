@@ -41,9 +41,9 @@ pub fn open(job: &Job, resources: &WorkloadResources) -> Result<Box<dyn Work>> {
         Workload::BlkSeq => Box::new(transfers(Access::SequentialRead)?),
         Workload::NetRr => Box::new(socket::RequestResponse::over(dial()?)?),
         Workload::NetStream => {
- socket::keep_window_when_idle()?;
- Box::new(socket::Stream::over(dial()?)?)
-}
+            socket::keep_window_when_idle()?;
+            Box::new(socket::Stream::over(dial()?)?)
+        }
         Workload::Vsock => Box::new(socket::RequestResponse::over(dial_hypervisor()?)?),
         Workload::VsockStream => Box::new(socket::Stream::over(dial_hypervisor()?)?),
         Workload::Install => {
@@ -57,7 +57,9 @@ pub fn open(job: &Job, resources: &WorkloadResources) -> Result<Box<dyn Work>> {
         Workload::Messaging => Box::new(messaging::Group::start(job.fp)?),
         Workload::Ipi => Box::new(PingPong::start(Placement::TwoCpus, job.fp)?),
         Workload::Timer => Box::new(kernel::Sleep::new()?),
-        Workload::Pagefault => Box::new(kernel::FirstTouch::map(job.warm_up.most_ops() + job.length.most_ops())?),
+        Workload::Pagefault => Box::new(kernel::FirstTouch::map(
+            job.warm_up.most_ops() + job.length.most_ops(),
+        )?),
         Workload::FsRead => Box::new(folder::Read::open()?),
         Workload::FsStat => Box::new(folder::Stat::open()?),
         Workload::Command => Box::new(command::UsersCommand::new(job, &resources.surroundings)?),

@@ -60,7 +60,10 @@ pub fn execute(args: &Args) -> Result<bool> {
         blocks: workload::blocks(Workload::Mixed, None, None)?,
         command: Vec::new(),
         ends: Default::default(),
-        length: Length::Ops(args.ops.unwrap_or(workload::soak_ops(launch.host.reach.host, depth))),
+        length: Length::Ops(
+            args.ops
+                .unwrap_or(workload::soak_ops(launch.host.reach.host, depth)),
+        ),
     };
 
     stop::catch_signals()?;
@@ -76,7 +79,12 @@ pub fn execute(args: &Args) -> Result<bool> {
             sizes.len()
         ));
     }
-    let (text, passed) = judge(&sizes);
+    let (mut text, passed) = judge(&sizes);
+    let watched = (0..).zip(meter.lockdep()).filter(|(_, is_on)| **is_on);
+    let watched = Vec::from_iter(watched.map(|(level, _)| format!("L{level}")));
+    if !watched.is_empty() {
+        text += &format!("Lockdep was on to the end at {}.\n", watched.join(", "));
+    }
     output::print(format!(
         "{} rounds of mixed I/O at L{depth} on the {} host, in {} s: no corruption, and no kernel warning.\n{text}",
         sizes.len(),

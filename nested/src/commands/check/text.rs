@@ -88,7 +88,9 @@ fn count(counts: &Counts, name: &str) -> String {
 }
 
 fn rounds(stack: &StackOutcome) -> String {
-    let mut header = ["level", "CPUs", "SVE bits", "FPMR"].map(String::from).to_vec();
+    let mut header = ["level", "CPUs", "SVE bits", "FPMR"]
+        .map(String::from)
+        .to_vec();
     header.extend(Disturbance::ALL.map(|kind| kind.to_string()));
     let machines = stack.phases[0].machines.iter().enumerate();
     let rows = machines.map(|(index, first)| {

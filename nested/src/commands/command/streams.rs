@@ -1,13 +1,13 @@
 //! The command's standard streams, on this side.
 
 use std::io::{self, Write};
-use std::thread;
+use std::{mem, thread};
 
 use anyhow::{Context, Result};
-use crossbeam_channel::{Receiver, SendTimeoutError, bounded};
+use crossbeam_channel::{Receiver, RecvTimeoutError, SendTimeoutError, bounded};
 use nestvm_protocol::{Chunk, Event, Request, Sender};
 
-use crate::stack::Conversation;
+use crate::stack::{Conversation, InputWindow};
 use crate::stdio::Waiting;
 use crate::stop::POLL;
 use crate::{output, stop};
@@ -15,11 +15,16 @@ use crate::{output, stop};
 /// Ctrl-], as in telnet. On a raw terminal Ctrl-C belongs to the guest.
 const ESCAPE: u8 = 0x1d;
 
-pub fn forward_input(requests: &Sender<Request>, is_terminal: bool) -> Result<()> {
+pub fn forward_input(
+    requests: &Sender<Request>,
+    window: &InputWindow,
+    is_terminal: bool,
+) -> Result<()> {
     let wrap = |bytes: Vec<u8>| {
         if is_terminal && bytes.contains(&ESCAPE) {
             stop::interrupt();
         }
+        window.claim(bytes.len());
         Request::Chunk(Chunk(bytes))
     };
     requests
@@ -38,8 +43,12 @@ fn print_error(bytes: &[u8]) -> Result<()> {
 
 /// Writes on its own thread, so that a stalled reader holds up neither Ctrl-C nor a time-out.
 pub struct Output {
-    queue: crossbeam_channel::Sender<Event>,
+    /// `None` once the rest is to be discarded.
+    queue: Option<crossbeam_channel::Sender<Event>>,
+    /// What the queue has had no room for yet.
+    waiting: Option<Event>,
     outcome: Receiver<Result<()>>,
+    has_failed: bool,
 }
 
 impl Output {
@@ -53,29 +62,55 @@ impl Output {
                 _ => Ok(()),
             }))
         });
-        Self { queue, outcome }
-    }
-
-    pub fn write(&self, mut event: Event, stack: &mut impl Conversation) -> Result<()> {
-        while let Err(SendTimeoutError::Timeout(unsent)) = self.queue.send_timeout(event, POLL) {
-            stack.check()?;
-            event = unsent;
+        Self {
+            queue: Some(queue),
+            waiting: None,
+            outcome,
+            has_failed: false,
         }
-        self.check()
     }
 
-    /// Fails if a write has.
-    pub fn check(&self) -> Result<()> {
-        self.outcome.try_recv().unwrap_or(Ok(()))
+    /// [`Self::catch_up`] comes between two of these.
+    pub fn write(&mut self, event: Event) {
+        self.waiting = Some(event);
     }
 
-    pub fn finish(self, stack: &mut impl Conversation) -> Result<()> {
-        drop(self.queue);
-        loop {
-            if let Ok(outcome) = self.outcome.recv_timeout(POLL) {
-                return outcome;
-            }
+    /// Waits until the queue has taken all. It fails the first time that a write has.
+    pub fn catch_up(&mut self, stack: &mut impl Conversation) -> Result<()> {
+        while let (Some(event), Some(queue)) = (self.waiting.take(), &self.queue)
+            && let Err(SendTimeoutError::Timeout(unsent)) = queue.send_timeout(event, POLL)
+        {
+            self.waiting = Some(unsent);
             stack.check()?;
+        }
+        match self.outcome.try_recv() {
+            Ok(Err(error)) if !mem::replace(&mut self.has_failed, true) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.has_failed
+    }
+
+    pub fn ignore_failures(&mut self) {
+        self.has_failed = true;
+    }
+
+    pub fn discard(&mut self) {
+        self.queue = None;
+    }
+
+    pub fn finish(mut self, stack: &mut impl Conversation) -> Result<()> {
+        if self.queue.take().is_none() {
+            return Ok(());
+        }
+        loop {
+            match self.outcome.recv_timeout(POLL) {
+                Ok(outcome) => return outcome,
+                Err(RecvTimeoutError::Disconnected) => return Ok(()),
+                Err(RecvTimeoutError::Timeout) => stack.check()?,
+            }
         }
     }
 }

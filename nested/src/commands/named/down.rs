@@ -30,7 +30,11 @@ pub struct Args {
 pub fn execute(args: &Args) -> Result<()> {
     let (name, home) = (&args.name, Home::of(&args.name)?);
     let before = home.status()?;
-    let end = |signal, limit| before.keeper.map_or(Ok(true), |keeper| end(&home, keeper, signal, limit));
+    let end = |signal, limit| {
+        before
+            .keeper
+            .map_or(Ok(true), |keeper| end(&home, keeper, signal, limit))
+    };
     let has_ended = match args.force {
         true => end(Signal::QUIT, FORCED_LIMIT)? || end(Signal::KILL, FORCED_LIMIT)?,
         false => end(Signal::TERM, ORDERLY_LIMIT)?,

@@ -34,7 +34,8 @@ pub fn execute(args: &Args) -> Result<u8> {
     let mut session = Session::open(&args.name, args.level)?;
     session.limit_to(args.timeout);
     stop::catch_signals()?;
-    let (status, _) = command::converse(&mut session, run)?;
-    session.expect(&Event::Finished)?;
+    let exit = command::converse(&mut session, run)?;
+    let status = exit.status;
+    exit.conclude(session.expect(&Event::Finished), &session)?;
     Ok(status)
 }

@@ -103,7 +103,14 @@ fn prepare(
 }
 
 /// Returns once the stack has ended.
-fn hold(checked: Checked, launch: &Launch, home: &Home, record: &mut Record, order: Order, inherited: Vec<OwnedFd>) -> Result<()> {
+fn hold(
+    checked: Checked,
+    launch: &Launch,
+    home: &Home,
+    record: &mut Record,
+    order: Order,
+    inherited: Vec<OwnedFd>,
+) -> Result<()> {
     stop::catch_signals()?;
     let (mut stack, _) = checked.boot(launch)?;
     stack.requests().send(&Request::StayUp)?;

@@ -83,7 +83,8 @@ pub fn execute(args: &Args) -> Result<u8> {
     keeper.arg0("nestvm").args(["keep", &args.name.to_string()]);
     let keeper = keeper.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
     let mut keeper = keeper.context("cannot start the stack's keeper")?;
-    let is_ordered = (keeper.stdin.take()).is_some_and(|it| serde_json::to_writer(it, &order).is_ok());
+    let is_ordered =
+        (keeper.stdin.take()).is_some_and(|it| serde_json::to_writer(it, &order).is_ok());
     if is_ordered && (keeper.stdout.take()).is_some_and(|mut it| it.read_exact(&mut [0]).is_ok()) {
         return Ok(0);
     }

@@ -103,12 +103,7 @@ pub fn all(args: &Args, launcher: &Launcher, host: &Reach) -> Result<Vec<Cell>> 
     Ok(cells)
 }
 
-fn case(
-    args: &Args,
-    workload: Workload,
-    levels: &[Level],
-    page: PageSize,
-) -> Result<Case> {
+fn case(args: &Args, workload: Workload, levels: &[Level], page: PageSize) -> Result<Case> {
     let depth = levels.len() - 1;
     let pages = workload::untouched_pages(levels[depth].config.memory, page);
     let span = workload::span(workload, levels[depth].io, depth, pages);

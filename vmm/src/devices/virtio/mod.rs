@@ -270,7 +270,9 @@ impl Virtio {
             Register::DriverFeatures => word(driver.features, driver.driver_features_select),
             // The driver reads these until they are 0, and then frees its buffers.
             Register::Status if driver.status == 0 && self.device.is_draining() => ACKNOWLEDGE,
-            Register::QueueReady if driver.status & DRIVER_OK != 0 && self.device.is_draining() => 1,
+            Register::QueueReady if driver.status & DRIVER_OK != 0 && self.device.is_draining() => {
+                1
+            }
             Register::Status => driver.status,
             Register::QueueSelect => driver.queue_select,
             Register::QueueSize => queue(|queue| queue.size().into()).0,

@@ -117,7 +117,8 @@ impl Loans {
             if register == GUEST_MASTERS {
                 loan.guest_masters = value != 0;
                 let must_drain = !loan.polls;
-                return (self.follow_master(page + 1, value != 0)).then_some(Handover { must_drain });
+                return (self.follow_master(page + 1, value != 0))
+                    .then_some(Handover { must_drain });
             }
             let mut routes = (ROUTES..).step_by(size_of::<u64>()).zip(&mut loan.routes);
             if let Some((_, route)) = routes.find(|(at, _)| *at == register) {

@@ -1,33 +1,30 @@
 //! Runs the user's command, in the manner of sshd.
 
-use std::fs::File;
-use std::io::{self, PipeReader, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+mod requests;
+mod streams;
+
+use std::io::{self, PipeReader};
+use std::os::fd::BorrowedFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 use std::sync::Arc;
 use std::thread;
 
 use anyhow::{Context, Result};
 use nestvm_protocol::{
-    Chunk, ChunkReader, ChunkWriter, CopyTarget, Event, Receiver, Request, Run, Sender,
-    Surroundings, Terminal, WindowSize, archive,
+    ChunkReader, ChunkWriter, CopyTarget, Event, Receiver, Request, Run, Sender, Surroundings,
+    archive,
 };
-use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, Signal, kill_process_group};
 
+use crate::init;
 use crate::shutdown::Claim;
 use crate::uplink::Uplink;
-
-/// More than a terminal holds. Background jobs could go on writing for ever.
-const TERMINAL_BACKLOG_BYTES: usize = 256 << 10;
-
-const END_OF_INPUT: u8 = 0x04;
-
-type Output = (File, fn(Vec<u8>) -> Event);
+use requests::{Running, attend};
+use streams::{OutputUntil, attach_pipes, attach_terminal};
 
 /// Between SIGHUP and SIGKILL.
 const HANGUP_GRACE: Timespec = Timespec {
@@ -43,12 +40,26 @@ pub enum Ending<'a> {
     WithClient(BorrowedFd<'a>),
 }
 
+/// A command that has ended, of which nestvm has yet to hear.
+#[must_use]
+pub struct Exit {
+    status: u8,
+    copy_out: Vec<PathBuf>,
+}
+
+impl Exit {
+    pub fn report(self, events: &Sender<Event>) -> io::Result<()> {
+        events.send(&Event::Exited(self.status))?;
+        (self.copy_out.iter()).try_for_each(|path| copy_out(path, events))
+    }
+}
+
 pub fn run(
     mut run: Run,
     surroundings: &Surroundings,
     uplink: Uplink,
     ending: Ending,
-) -> Result<()> {
+) -> Result<Exit> {
     run.surroundings = run.surroundings.over(surroundings);
     let (claim, client) = match ending {
         Ending::WithStack(claim) => (claim, None),
@@ -58,11 +69,8 @@ pub fn run(
     if let Some(how) = claim.map(Claim::release).transpose()?.flatten() {
         uplink.events.send(&Event::ShutDown(how))?;
     }
-    uplink.events.send(&Event::Exited(status))?;
-    for path in &run.copy_out {
-        copy_out(path, &uplink.events)?;
-    }
-    Ok(())
+    let copy_out = run.copy_out;
+    Ok(Exit { status, copy_out })
 }
 
 fn execute(
@@ -77,7 +85,10 @@ fn execute(
         Some(terminal) => attach_terminal(&mut command, terminal)?,
         None => attach_pipes(&mut command)?,
     };
-    if client.is_some() && run.terminal.is_none() {
+    let is_terminal = run.terminal.is_some();
+    // On a real host, nestvm ends a command by ending the agent's own group.
+    let leads_group = is_terminal || client.is_some() || init::owns_level();
+    if leads_group && !is_terminal {
         command.process_group(0);
     }
     let placed = run
@@ -88,8 +99,13 @@ fn execute(
     // It holds the command's ends of the streams, which would never end otherwise.
     drop(command);
 
-    let is_terminal = run.terminal.is_some();
-    thread::spawn(move || feed(requests, input, is_terminal));
+    let (killed, alive) = io::pipe()?;
+    let running = spawned.as_ref().ok().map(|child| Running {
+        pid: Pid::from_child(child),
+        leads_group,
+        alive: Some(alive),
+    });
+    attend(requests, events.clone(), input, is_terminal, running)?;
     let mut child = match spawned {
         Ok(child) => child,
         Err(error) => {
@@ -108,14 +124,12 @@ fn execute(
     let status = thread::scope(|scope| {
         let busy = Arc::new(busy);
         for (output, wrap) in outputs {
-            let (ended, busy) = (&ended, busy.clone());
+            // Background jobs can hold a terminal open for ever.
+            let (end, busy) = (if is_terminal { &ended } else { &killed }, busy.clone());
             // A terminal ends with an error, and a broken link fails the next send too.
             scope.spawn(move || {
                 let _busy = busy;
-                match is_terminal {
-                    true => events.pump(TerminalOutput::new(output, ended), wrap),
-                    false => events.pump(output, wrap),
-                }
+                events.pump(OutputUntil::new(output, end), wrap)
             });
         }
         if let Some(client) = client {
@@ -144,100 +158,10 @@ fn hang_up_with(client: BorrowedFd, group: Pid, finished: &PipeReader) -> io::Re
     Ok(())
 }
 
-/// Ends with what the terminal held when the command ended, however slowly that is taken.
-/// Background jobs can hold a terminal open for ever.
-struct TerminalOutput<'a> {
-    terminal: File,
-    ended: &'a PipeReader,
-    backlog: usize,
-}
-
-impl<'a> TerminalOutput<'a> {
-    fn new(terminal: File, ended: &'a PipeReader) -> Self {
-        Self {
-            terminal,
-            ended,
-            backlog: TERMINAL_BACKLOG_BYTES,
-        }
-    }
-}
-
-impl Read for TerminalOutput<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        // Asked in this order, an empty terminal was empty after the command's last write.
-        let sources = [self.ended.as_fd(), self.terminal.as_fd()];
-        let mut sources = sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        poll(&mut sources, None)?;
-        let [has_ended, has_output] = sources.map(|source| !source.revents().is_empty());
-        if !has_output || self.backlog == 0 {
-            return Ok(0);
-        }
-        let count = self.terminal.read(buffer)?;
-        if has_ended {
-            self.backlog = self.backlog.saturating_sub(count);
-        }
-        Ok(count)
-    }
-}
-
 fn shell_status(status: ExitStatus) -> u8 {
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
     code.and_then(|code| u8::try_from(code).ok())
         .unwrap_or(u8::MAX)
-}
-
-fn attach_pipes(command: &mut Command) -> io::Result<(File, Vec<Output>)> {
-    let (stdin, stdout, stderr) = (io::pipe()?, io::pipe()?, io::pipe()?);
-    command.stdin(stdin.0).stdout(stdout.1).stderr(stderr.1);
-    let outputs: Vec<Output> = vec![
-        (OwnedFd::from(stdout.0).into(), Event::Stdout),
-        (OwnedFd::from(stderr.0).into(), Event::Stderr),
-    ];
-    Ok((OwnedFd::from(stdin.1).into(), outputs))
-}
-
-fn attach_terminal(command: &mut Command, terminal: &Terminal) -> io::Result<(File, Vec<Output>)> {
-    let pty = nix::pty::openpty(None, None)?;
-    for end in [&pty.master, &pty.slave] {
-        fcntl(end, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
-    }
-    let master = File::from(pty.master);
-    resize(&master, terminal.size)?;
-    command
-        .env("TERM", &terminal.kind)
-        .stdin(pty.slave.try_clone()?)
-        .stdout(pty.slave.try_clone()?)
-        .stderr(pty.slave);
-    let take_terminal = || {
-        rustix::process::setsid()?;
-        Ok(rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?)
-    };
-    // SAFETY: the closure makes two system calls, and neither allocates nor takes a lock.
-    unsafe { command.pre_exec(take_terminal) };
-    Ok((master.try_clone()?, vec![(master, Event::Stdout)]))
-}
-
-fn resize(terminal: &File, size: WindowSize) -> io::Result<()> {
-    let size = rustix::termios::Winsize {
-        ws_row: size.rows,
-        ws_col: size.columns,
-        ws_xpixel: 0,
-        ws_ypixel: 0,
-    };
-    Ok(rustix::termios::tcsetwinsize(terminal, size)?)
-}
-
-/// Passes input on until it ends or the command stops taking it.
-fn feed(mut requests: Receiver<Request>, mut input: File, is_terminal: bool) -> io::Result<()> {
-    while let Some(request) = requests.receive()? {
-        match request {
-            Request::Chunk(Chunk(bytes)) if !bytes.is_empty() => input.write_all(&bytes)?,
-            Request::Resize(size) => resize(&input, size)?,
-            _ if is_terminal => input.write_all(&[END_OF_INPUT])?,
-            _ => break,
-        }
-    }
-    Ok(())
 }
 
 pub fn copy_in(target: &CopyTarget, requests: &mut Receiver<Request>) -> Result<()> {
