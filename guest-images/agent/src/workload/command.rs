@@ -42,7 +42,10 @@ impl UsersCommand {
     fn last_output(&mut self, limit: u64) -> Result<Vec<u8>> {
         let start = self.output.metadata()?.len().saturating_sub(limit);
         self.output.seek(SeekFrom::Start(start))?;
-        let mut bytes = Vec::new();
+        let mut bytes = match start {
+            0 => Vec::new(),
+            _ => format!("[the first {start} bytes of its output are left out]\n").into(),
+        };
         (&self.output).take(limit).read_to_end(&mut bytes)?;
         Ok(bytes)
     }
