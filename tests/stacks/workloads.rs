@@ -171,7 +171,7 @@ fn a_batch_shares_its_doorbell_and_each_vector_length_gets_a_stack() {
 
 /// Measures a script that reads 500 blocks, and then runs `ending` with `data` at hand.
 fn users_command(here: &Path, data: &[u8], ending: &str) -> Command {
-    let script = "dd if=/dev/vda of=/dev/null bs=4k count=$NESTVM_OPS iflag=direct; eval $1";
+    let script = "seq 300; dd if=/dev/vda of=/dev/null bs=4k count=$NESTVM_OPS iflag=direct; eval $1";
     fs::write(here.join("my job.sh"), script).unwrap();
     fs::write(here.join("data"), data).unwrap();
     let mut command = emulated("measure --json --depth 1 --ops 500");
@@ -201,7 +201,7 @@ fn a_failing_command_is_quoted_and_a_copy_too_large_for_the_initrd_is_streamed()
     let digest = format!("{:x}", Sha256::digest(&data));
     assert_mentions(
         &users_command(here.path(), &data, "sha256sum data; exit 3").error(125),
-        &["exit status: 3", "500+0 records", &digest],
+        &["exit status: 3", "are left out", "500+0 records", &digest],
     );
 }
 
