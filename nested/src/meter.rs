@@ -112,16 +112,6 @@ impl Meter {
                     self.vmm_memory_kib.clone_from(&measurement.vmm_memory_kib);
                     self.lockdep.clone_from(&measurement.lockdep);
                     observe(&event)?;
-                    if std::env::var_os("K_RAW").is_some() {
-                        let m = &measurement.marks[0];
-                        eprintln!(
-                            "RAW {} {:?} ops {} ms {:.1}",
-                            launch.progress.label,
-                            Vec::from_iter(m.windows(2).map(|p| p[1].traps - p[0].traps)),
-                            measurement.ops,
-                            measurement.elapsed_ns as f64 / 1e6
-                        );
-                    } // DEBUG
                     let run = self.run(launch, case, measurement);
                     return Ok((run, measurement.is_continued));
                 }
@@ -144,9 +134,12 @@ impl Meter {
         Stopping::send(stack, vec![Request::Aside { level, aside }]);
         Stopping::allow_for_flush(stack);
         // Its result or its failure comes after the flush.
-        let flushed = match stack.next() {
-            Err(error) if stop::of(&error).is_some() || error.is::<Loss>() => Err(error),
-            _ => Ok(()),
+        let flushed = loop {
+            match stack.next() {
+                Ok(Event::Traps { .. } | Event::NoTrapLog(_) | Event::Symbols { .. }) => {}
+                Err(error) if stop::of(&error).is_some() || error.is::<Loss>() => break Err(error),
+                _ => break Ok(()),
+            }
         };
         stopping.conclude(flushed, stack)
     }

@@ -26,10 +26,6 @@ const WARM_UP: Duration = Duration::from_millis(20);
 /// What a guest's kernel and its initramfs take of its RAM.
 const GUEST_OVERHEAD_MIB: u64 = 64;
 
-fn knob(name: &str, usual: u64) -> u64 {
-    std::env::var(name).map_or(usual, |it| it.parse().unwrap())
-} // DEBUG
-
 /// The window of a workload without `--ops`. The stack finds how many operations fill it.
 ///
 /// The fewer traps the work causes itself, the more a stray tick or wake-up weighs, and the faster
@@ -40,14 +36,14 @@ pub fn span(workload: Workload, io: Io, depth: usize, pages: u64) -> Span {
     let is_lent = !needs.boots && (needs.scratch_disk || needs.network || needs.folder);
     let is_direct = is_lent && io == Io::Direct && depth > 1;
     let least = Duration::from_millis(match workload {
-        Syscall | Ctxsw | Messaging => knob("K_QUIET", 1000),
-        Pagefault => knob("K_MEDIUM", 400),
-        _ if is_direct => knob("K_MEDIUM", 400),
-        _ => knob("K_BUSY", 100),
+        Syscall | Ctxsw | Messaging => 1000,
+        Pagefault => 400,
+        _ if is_direct => 400,
+        _ => 100,
     });
     Span {
         least,
-        most: (least * 2).max(Duration::from_millis(knob("K_MOST", 400))),
+        most: (least * 2).max(Duration::from_millis(400)),
         // Five rounds of the others make up for the difference.
         standard_error: if varies(workload) { 0.02 } else { 0.01 },
         stretch: 1,
@@ -70,7 +66,7 @@ pub fn warm_up(workload: Workload, length: Length) -> Length {
         (_, Length::Ops(ops)) => Length::Ops((ops / 10).clamp(10, 1000)),
         (_, Length::Time(span)) => Length::Time(Span {
             least: WARM_UP,
-            most: Duration::from_millis(knob("K_WARM", 20)),
+            most: WARM_UP,
             stretch: 1,
             most_ops: span.most_ops / 10,
             ..span

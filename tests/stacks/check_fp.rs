@@ -49,6 +49,8 @@ fn every_level_keeps_its_registers_and_is_really_disturbed() {
     assert!(number(&l0["kernel_neon"]["in_transition"]) > 0);
     assert!(number(&l0["kvm"]["fp_save_skipped"]) > 0);
     assert_eq!(phase("off")[0]["kvm"]["fp_save_skipped"], 0);
+    // Only a newer QEMU has FPMR, but a level that lost it would hide a fault.
+    assert!(l0["fpmr"].is_boolean() && l2["fpmr"] == l0["fpmr"], "{l2}");
     assert!(number(&phase("flipping")[0]["switch_flips"]) > 0);
 }
 

@@ -87,6 +87,10 @@ fn each_switch_can_be_off_and_relaying_reaches_the_host_too() {
         assert!(traps(slower, 0) < traps(relayed, 0), "{results}");
         assert_eq!(rate(slower, 0, "/events/wfi_held"), 0.0, "{slower}");
     }
+    // The VM's lock is for the entries that may offer an interrupt.
+    let locks = |variant| rate(run("direct", variant), 0, "/events/direct_lpi_locked");
+    assert!(locks("tuned") > 0.9, "{results}");
+    assert!(locks("tuned-direct_lpi") < 0.05, "{results}");
 }
 
 fn assert_relays(levels: &str, cause: &str) {

@@ -57,6 +57,15 @@ fn directories_tarballs_and_disks_run_and_are_never_changed() {
         assert_eq!(printed, "new\nchanged\n", "{image}");
     }
     assert!(sources() == before);
+
+    // On a frozen disk this writer would sleep with the directory locked.
+    run_in(here.path(), "directory --copy-out /out:.")
+        .script(
+            "mkdir /out; (while :; do : >/out/$((n += 1)); sleep 0.01; done) >/dev/null 2>&1 &
+             sleep 0.1",
+        )
+        .expect_status(0);
+    assert!(here.path().join("out/1").exists());
 }
 
 #[test]

@@ -115,12 +115,18 @@ fn a_share_is_flushed_lists_any_tree_and_dates_files_by_the_guests_clock() {
                      test made -nt /root/before; test /root/after -nt made
                  done
                  date -s @4000000000 >/dev/null; sleep 0.1; echo >made; date -r made +%Y
-                 mkfifo /root/said; client fill-mapped mapped 4194304 >/root/said 2>&1 &
-                 head -n 1 /root/said; cd /; umount -l /s",
+                 for name in a b c; do
+                     mkfifo /root/$name; client fill-mapped $name 4194304 >/root/$name 2>&1 &
+                     read said </root/$name
+                 done
+                 echo $said; cd /; umount -l /s",
             )
             .text();
         assert_eq!(printed, "1500\n2096\nfilled\n");
-        assert!(fs::read(folder.join("mapped")).unwrap() == vec![b'x'; 4 << 20]);
+        for name in ["a", "b", "c"] {
+            let mapped = fs::read(folder.join(name)).unwrap();
+            assert!(mapped == vec![b'x'; 4 << 20], "{name} at depth {depth}");
+        }
     }
 }
 

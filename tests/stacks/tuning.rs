@@ -1,6 +1,7 @@
 //! The variant `tuned`, by its trap counts, and the kernel series' defaults.
 
 mod debug_kernel;
+mod switches;
 
 use std::fs;
 use std::process::Command;
@@ -184,13 +185,27 @@ fn depth_3_is_cheap_on_a_neoverse_that_hides_nv2() {
     let images = crate::harness::nestvm("images build --json --patch")
         .arg(patch)
         .json();
-    let results = emulated(
-        "measure --json --cpu neoverse-n2 --depth 3 \
-         --workload mmio --ops 60 --variant tuned,tuned/tuned/fp",
-    )
-    .args(["--kernel", images["kernel"].as_str().unwrap()])
-    .json();
-    let [tuned, upstream_l2] = &results["runs"].as_array().unwrap()[..] else {
+    let variants = [
+        "tuned",
+        "tuned-timer_sync",
+        "tuned-cpacr_share",
+        "tuned-cpacr_share-cpacr_skip",
+        "tuned/tuned/fp",
+        "tuned-debug_lazy/tuned-debug_lazy/fp",
+    ];
+    let results = emulated("measure --json --cpu neoverse-n2 --depth 3 --workload mmio --ops 60")
+        .args(["--variant", &variants.join(",")])
+        .args(["--kernel", images["kernel"].as_str().unwrap()])
+        .json();
+    let [
+        tuned,
+        unsynced,
+        unshared,
+        unskipped,
+        upstream_l2,
+        eager_debug,
+    ] = &results["runs"].as_array().unwrap()[..]
+    else {
         panic!("{results}");
     };
     assert!(traps(tuned) < 22.0, "{results}");
@@ -201,8 +216,16 @@ fn depth_3_is_cheap_on_a_neoverse_that_hides_nv2() {
         rate(upstream_l2, 1, "/by_sysreg/MDSCR_EL1") > 2.0,
         "{results}"
     );
+    let breakpoints = |run| rate(run, 0, "/by_sysreg/DBGBVR0_EL1");
+    assert!(breakpoints(upstream_l2) < 1.0, "{results}");
+    assert!(breakpoints(eager_debug) > 20.0, "{results}");
+
+    let writes = |run| rate(run, 0, "/by_sysreg/CPACR_EL1");
+    assert!(writes(unskipped) > writes(unshared) + 1.0, "{results}");
+    // `timer_sync` saves no trap. The median is an exact count of instructions, without ticks.
+    let instructions = |run: &Value| run["latency_ns"]["p50"].as_f64().unwrap();
     assert!(
-        rate(upstream_l2, 0, "/by_sysreg/DBGBVR0_EL1") < 1.0,
+        instructions(unsynced) > instructions(tuned) + 2000.0,
         "{results}"
     );
 }

@@ -171,7 +171,8 @@ fn a_batch_shares_its_doorbell_and_each_vector_length_gets_a_stack() {
 
 /// Measures a script that reads 500 blocks, and then runs `ending` with `data` at hand.
 fn users_command(here: &Path, data: &[u8], ending: &str) -> Command {
-    let script = "seq 300; dd if=/dev/vda of=/dev/null bs=4k count=$NESTVM_OPS iflag=direct; eval $1";
+    let script =
+        "seq 300; dd if=/dev/vda of=/dev/null bs=4k count=$NESTVM_OPS iflag=direct; eval $1";
     fs::write(here.join("my job.sh"), script).unwrap();
     fs::write(here.join("data"), data).unwrap();
     let mut command = emulated("measure --json --depth 1 --ops 500");

@@ -12,6 +12,7 @@ pub const NEW_ROOT: &str = "/mnt";
 pub const NOTHING: Option<&str> = None;
 
 nix::ioctl_readwrite!(freeze, b'X', 119, libc::c_int);
+nix::ioctl_readwrite!(thaw, b'X', 120, libc::c_int);
 
 /// Makes the system on `disk` this process's root.
 pub fn enter_root(disk: &Disk) -> Result<()> {
@@ -98,19 +99,27 @@ pub fn freeze_all(disks: &[Disk]) {
         return;
     }
     nix::unistd::sync();
+    for directory in mount_points() {
+        // SAFETY: FIFREEZE ignores its argument. It fails if the file system is frozen already
+        // or cannot be, and the sync above has to do then.
+        let _ = unsafe { freeze(directory.as_raw_fd(), &mut 0) };
+    }
+}
+
+/// Undoes [`freeze_all`]. Even a reader waits behind a frozen overlay's writers.
+pub fn thaw_all(disks: &[Disk]) {
+    for directory in mount_points().iter().filter(|_| !disks.is_empty()) {
+        // SAFETY: FITHAW ignores its argument. It fails if the file system is not frozen.
+        let _ = unsafe { thaw(directory.as_raw_fd(), &mut 0) };
+    }
+}
+
+fn mount_points() -> Vec<File> {
     // A system that has unmounted /proc has shut its file systems down as well.
     let mounts = fs::read("/proc/mounts").unwrap_or_default();
-    let mounts = String::from_utf8_lossy(&mounts);
-    for line in mounts.lines().filter(|line| line.starts_with("/dev/vd")) {
-        let path = line
-            .split(' ')
-            .nth(1)
-            .unwrap_or_default()
-            .replace(r"\040", " ");
-        if let Ok(directory) = File::open(path) {
-            // SAFETY: FIFREEZE ignores its argument. It fails if the file system is frozen already
-            // or cannot be, and the sync above has to do then.
-            let _ = unsafe { freeze(directory.as_raw_fd(), &mut 0) };
-        }
-    }
+    let open = |line: &str| File::open(line.split(' ').nth(1)?.replace(r"\040", " ")).ok();
+    (String::from_utf8_lossy(&mounts).lines())
+        .filter(|line| line.starts_with("/dev/vd"))
+        .filter_map(open)
+        .collect()
 }

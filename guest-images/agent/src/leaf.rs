@@ -60,7 +60,7 @@ pub fn serve(plan: &Plan, mut uplink: Uplink) -> Result<()> {
                 if has_own_init {
                     disk_init::power_off(attachments.power_off_grace());
                 } else if init::owns_level() {
-                    shutdown::end_programs();
+                    shutdown::end_programs(shutdown::GOING_DOWN);
                 }
                 return Ok(uplink
                     .events
@@ -68,14 +68,20 @@ pub fn serve(plan: &Plan, mut uplink: Uplink) -> Result<()> {
             }
             Request::Run(run) => {
                 furnish(furnish::HOST_NAME);
-                let events = uplink.events.clone();
+                let (events, has_copies) = (uplink.events.clone(), !run.copy_out.is_empty());
                 let claim = (init::owns_level() && !has_own_init)
                     .then(Claim::take)
                     .transpose()?;
                 let exit = command::run(run, surroundings, uplink, Ending::WithStack(claim))?;
                 // First, so that the copies can be interrupted at no cost.
-                let loss = conclude()?;
+                let mut loss = conclude()?;
+                if has_copies {
+                    disks::thaw_all(&attachments.disks);
+                }
                 exit.report(&events)?;
+                if has_copies && loss.is_none() {
+                    loss = conclude()?;
+                }
                 return Ok(events.send(&loss.unwrap_or(Event::Finished))?);
             }
             Request::Measure(jobs) => {
@@ -84,6 +90,7 @@ pub fn serve(plan: &Plan, mut uplink: Uplink) -> Result<()> {
                         furnish(furnish::HOST_NAME);
                     }
                     let measured = measure::run(job, &attachments.resources, &mut uplink);
+                    shutdown::await_ending_programs();
                     if mem::take(&mut owes_symbols) {
                         profile::send_symbols(plan.level, &uplink.events)?;
                     }

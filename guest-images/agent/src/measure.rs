@@ -57,9 +57,6 @@ pub fn run(job: &Job, resources: &WorkloadResources, uplink: &mut Uplink) -> Res
         measurement.readings.typical = (!is_brief).then_some(typical);
     }
     measurement.output = workload.finish().context("the work went wrong")?;
-    measurement
-        .output
-        .extend(format!("PERIOD {:?}", metronome.period()).bytes()); // DEBUG
     measurement.sve_bits = crate::sve::longest();
     Ok(measurement)
 }

@@ -7,6 +7,7 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::Mutex;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -28,6 +29,12 @@ const COURTESY: Duration = Duration::from_millis(100);
 const GRACE: Duration = Duration::from_secs(5);
 
 const EVERYONE_ELSE: Pid = Pid::from_raw(-1);
+
+/// An interactive shell ignores the first.
+pub const GOING_DOWN: &[Signal] = &[Signal::SIGTERM, Signal::SIGHUP];
+
+/// Held while programs have their grace.
+static ENDING: Mutex<()> = Mutex::new(());
 
 /// Process 1's end.
 pub struct Requests {
@@ -77,7 +84,7 @@ impl Claim {
         Ok(Self(thread::spawn(move || {
             let mut index = [0];
             line.read_exact(&mut index).ok()?;
-            end_programs();
+            end_programs(GOING_DOWN);
             Shutdown::ALL.get(usize::from(index[0])).copied()
         })))
     }
@@ -90,10 +97,11 @@ impl Claim {
 }
 
 /// A signal fails only if nobody is left to take it.
-pub fn end_programs() {
+pub fn end_programs(signals: &[Signal]) {
+    let _ending = ENDING.lock();
     thread::sleep(COURTESY);
-    // An interactive shell ignores the first, and a stopped program waits for the last.
-    for signal in [Signal::SIGTERM, Signal::SIGHUP, Signal::SIGCONT] {
+    // A stopped program waits for the last.
+    for &signal in signals.iter().chain(&[Signal::SIGCONT]) {
         let _ = kill(EVERYONE_ELSE, signal);
     }
     let start = Instant::now();
@@ -101,6 +109,11 @@ pub fn end_programs() {
         thread::sleep(COURTESY);
     }
     let _ = kill(EVERYONE_ELSE, Signal::SIGKILL);
+}
+
+/// If [`end_programs`] has ended a command, the command's children may still be saving their work.
+pub fn await_ending_programs() {
+    drop(ENDING.lock());
 }
 
 /// Kernel threads and zombies have no program.

@@ -8,6 +8,7 @@ use std::{fs, thread};
 
 use nestvm_protocol::sessions::{Frame, Sessions};
 use nestvm_protocol::{Aside, Event, Receiver, Request, Sender, Surroundings};
+use nix::sys::signal::Signal;
 use rustix::time::{ClockId, clock_settime};
 
 use crate::vm::{Counters, Vm};
@@ -90,7 +91,7 @@ impl Steward {
             }
             Aside::EndPrograms => {
                 if init::owns_level() {
-                    shutdown::end_programs();
+                    shutdown::end_programs(&[Signal::SIGTERM]);
                 }
                 Ok(())
             }

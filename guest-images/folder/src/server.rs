@@ -203,6 +203,8 @@ fn greeting(offer: InitIn) -> InitOut {
         max_write: MAX_WRITE_BYTES,
         // Pages that are being written back then queue at once, so that no flush overtakes them.
         max_background: u16::MAX,
+        // Beyond this many, the kernel would leave the other files out of a sync.
+        congestion_threshold: u16::MAX,
         max_pages: MAX_PAGES,
         time_gran: 1,
         ..Default::default()

@@ -7,7 +7,9 @@ use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 use super::{ending, take_log};
-use crate::harness::{Invocation, assert_mentions, blank_disk, emulated, eventually, first_line};
+use crate::harness::{
+    Invocation, assert_mentions, blank_disk, emulated, eventually, first_line, pseudo_terminal,
+};
 
 /// An open descriptor keeps the data in the guest's cache.
 const UNFLUSHED: &str = "exec 3</dev/vda; echo kept >/dev/vda";
@@ -66,6 +68,18 @@ fn a_command_that_stays_is_killed_and_flushed_even_if_its_output_is_stuck_or_clo
 }
 
 #[test]
+fn a_command_on_a_terminal_gets_its_time_too() {
+    let (here, mut command) = with_disk("run --depth 0 --tty");
+    let (_keyboard, terminal) = pseudo_terminal();
+    let script = "trap 'sleep 0.3; echo kept >/dev/vda; exit' TERM; echo; sleep 9999 & wait";
+    let mut nestvm = command.script(script).stdin(terminal).spawn().unwrap();
+    first_line(&mut nestvm);
+    signal(&nestvm, Signal::TERM);
+    take_log(&ending(nestvm, 143));
+    assert!(holds(&here, "kept\n"));
+}
+
+#[test]
 fn a_second_signal_ends_it_at_once_and_says_what_that_costs() {
     let (here, mut command) = with_disk("run --depth 0");
     let script = format!("trap 'echo; sleep 9999' TERM; {UNFLUSHED}; echo; sleep 9999 & wait");
@@ -82,12 +96,15 @@ fn a_second_signal_ends_it_at_once_and_says_what_that_costs() {
 
 #[test]
 fn an_interrupted_measurement_keeps_what_its_command_wrote() {
-    let (here, mut command) = with_disk("measure --depth 1");
-    let script = "trap '' HUP; trap 'echo kept >/dev/vda' TERM; exec 3</dev/vda
-                  echo begun | dd of=/dev/vda seek=64 conv=fsync; sleep 9999 & wait";
-    let nestvm = command.script(script).spawn().unwrap();
-    eventually(|| holds(&here, "begun"));
-    signal(&nestvm, Signal::TERM);
-    take_log(&ending(nestvm, 143));
-    assert!(holds(&here, "kept\n"));
+    for words in ["measure --depth 1", "profile --depth 1"] {
+        let (here, mut command) = with_disk(words);
+        // The command's own shell dies at once, and leaves the other in its handler.
+        let script = "(trap 'sleep 0.3; echo kept >/dev/vda; sleep 1' TERM; exec 3</dev/vda
+                       echo begun | dd of=/dev/vda seek=64 conv=fsync; sleep 9999 & wait); true";
+        let nestvm = command.script(script).spawn().unwrap();
+        eventually(|| holds(&here, "begun"));
+        signal(&nestvm, Signal::TERM);
+        take_log(&ending(nestvm, 143));
+        assert!(holds(&here, "kept\n"), "{words}");
+    }
 }

@@ -5,7 +5,7 @@ PATH=$PATH:/usr/sbin:/sbin
 
 mkdir -p lower/{bin,etc,emptied,work} upper/{etc,emptied}
 cp "$1" lower/bin/busybox
-for name in sh cat ls pwd; do
+for name in sh cat ls pwd mkdir sleep; do
     ln -s busybox lower/bin/$name
 done
 echo old | tee lower/etc/{word,removed} >lower/emptied/old

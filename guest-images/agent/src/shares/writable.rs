@@ -37,11 +37,14 @@ impl Writable {
     pub fn flush(&self) -> Result<(), End> {
         self.0.iter().try_for_each(|(share, root)| {
             // SAFETY: the request takes no argument.
-            let flushed = syncfs(root).and_then(|()| unsafe { ioctl(root, NoArg::<FLUSH>::new()) });
-            flushed.map_err(|error| End::LostInShare {
-                share: *share,
-                cause: format!("cannot flush it: {}", io::Error::from(error)),
-            })
+            let pass = || syncfs(root).and_then(|()| unsafe { ioctl(root, NoArg::<FLUSH>::new()) });
+            // FUSE's sync skips a page that was changed again on its way out.
+            pass()
+                .and_then(|()| pass())
+                .map_err(|error| End::LostInShare {
+                    share: *share,
+                    cause: format!("cannot flush it: {}", io::Error::from(error)),
+                })
         })
     }
 }

@@ -16,6 +16,8 @@ use crate::stop::{self, Stop};
 use streams::Output;
 use terminal::RawMode;
 
+const SHELL: &str = "sh";
+
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
@@ -44,7 +46,7 @@ impl Args {
         );
         let mut words = self.command.iter().cloned();
         Ok(Run {
-            program: words.next().unwrap_or("sh".into()),
+            program: words.next().unwrap_or(SHELL.into()),
             args: words.collect(),
             terminal: (self.tty || self.is_attended_shell()).then(terminal::describe),
             ..Default::default()
@@ -80,6 +82,7 @@ pub fn converse(stack: &mut impl Conversation, mut run: Run) -> Result<Exit> {
     run.terminal = run.terminal.map(|_| terminal::describe());
     let is_terminal = run.terminal.is_some();
     let _raw_mode = is_terminal.then(RawMode::enter).transpose()?;
+    let is_shell = is_terminal && run.program == SHELL && run.args.is_empty();
     let window = stack.line().input_window.clone();
     stack.feed(move |requests| send(run, requests, &window));
     let mut relay = Relay {
@@ -89,7 +92,7 @@ pub fn converse(stack: &mut impl Conversation, mut run: Run) -> Result<Exit> {
     let status = match relay.until_exit(stack) {
         Err(cause) if stop::of(&cause).is_some() || relay.output.has_failed() => {
             let stopping = Stopping::begin(cause, stack)?;
-            return relay.end_command(stack, stopping, is_terminal);
+            return relay.end_command(stack, stopping, is_shell);
         }
         status => status,
     };
@@ -129,10 +132,10 @@ impl Relay {
         mut self,
         stack: &mut impl Conversation,
         stopping: Stopping,
-        is_terminal: bool,
+        is_shell: bool,
     ) -> Result<Exit> {
-        // An interactive shell heeds only the second.
-        let signals = iter::once(stopping.signal()).chain(is_terminal.then_some(SIGHUP));
+        // An interactive shell heeds only the second, which would kill others in their handlers.
+        let signals = iter::once(stopping.signal()).chain(is_shell.then_some(SIGHUP));
         Stopping::send(stack, signals.map(Request::Signal).collect());
         self.output.ignore_failures();
         let mut status = self.until_exit(stack);

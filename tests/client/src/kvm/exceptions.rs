@@ -31,7 +31,6 @@ pub fn aarch32() -> Result<()> {
         ILLEGAL_STATE,
         vcpu.execute(Nested, &ENTER_USER_MODE, 0x1d0)?,
     )
-    
 }
 
 /// The emulator lacks the other three registers.
@@ -84,6 +83,9 @@ pub fn tables_in_a_bar() -> Result<()> {
     vcpu.set(VTTBR_EL2, PLACE)?;
     let outcome = vcpu.execute(Nested, &[], 0);
     let errno = outcome.as_ref().err().and_then(|it| it.downcast_ref());
-    ensure!(errno == Some(&kvm_ioctls::Error::new(libc::EFAULT)), "KVM has read the device: {outcome:x?}");
+    ensure!(
+        errno == Some(&kvm_ioctls::Error::new(libc::EFAULT)),
+        "KVM has read the device: {outcome:x?}"
+    );
     Ok(())
 }
