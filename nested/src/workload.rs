@@ -37,7 +37,7 @@ pub fn span(workload: Workload, io: Io, depth: usize, pages: u64) -> Span {
     let is_direct = is_lent && io == Io::Direct && depth > 1;
     let least = Duration::from_millis(match workload {
         Syscall | Ctxsw | Messaging => 1000,
-        Pagefault => 400,
+        Pagefault | Ipi => 400,
         _ if is_direct => 400,
         _ => 100,
     });

@@ -158,12 +158,14 @@ fn vhost_fails_a_malformed_ring_leaves_one_that_is_off_and_follows_loans() {
         "a writable frame: 4f 0",
         "a frame after a reset: f 1",
         "a frame under a loan: f 1",
-        "under a loan at a high address: f 1",
+        // No dirty log can reach it.
+        "under a loan at a high address: 4f 0",
+        "under the next loan: f 1",
         "a packet: f 1",
         "a packet on a ring that is off: f 0",
         "a writable packet: 4f 0",
         "lines of metrics that count frames: 0",
-        "warnings: 2",
+        "warnings: 3",
     ];
     assert_eq!(Vec::from_iter(printed.lines()), expected);
 }

@@ -100,7 +100,7 @@ fn a_hypervisor_that_runs_out_of_memory_is_named_with_the_cure() {
     let desk = Desk(tempfile::tempdir().unwrap());
     desk.up("--memory 256M");
     let mut fill = desk.nestvm("exec dev --level 0");
-    fill.script("fallocate -l 200M /tmp/a; fallocate -l 100M /dev/shm/b")
+    fill.script("fallocate -l 120M /tmp/a; fallocate -l 150M /dev/shm/b")
         .expect_status(0);
     let mut grow = desk.nestvm("exec dev");
     let error = grow
