@@ -9,10 +9,13 @@ use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use nestvm_protocol::{Network, STREAM_MESSAGE_BYTES};
+use rustix::net::sockopt;
 
 use super::{Laps, Operation, VectorUse, Work, pattern};
 
 const TCP_PORT: u16 = 12865;
+/// Linux doubles it, to where its own tuning ends. That takes seconds, and so would be measured.
+const BUFFER_BYTES: usize = 2 << 20;
 const MESSAGE_WORDS: usize = STREAM_MESSAGE_BYTES as usize / 8;
 
 // A connection's first byte.
@@ -27,13 +30,18 @@ const SERVER_GONE: &str = "the workload's server has gone";
 pub fn serve_tcp(network: Network) -> Result<()> {
     let listener = TcpListener::bind((network.gateway(), TCP_PORT))
         .with_context(|| format!("cannot listen on {}:{TCP_PORT}", network.gateway()))?;
+    sockopt::set_socket_recv_buffer_size_force(&listener, BUFFER_BYTES)?;
     serve(move || plain(listener.accept()?.0));
     Ok(())
 }
 
 pub fn dial_tcp(network: Network) -> Result<File> {
-    let stream = TcpStream::connect((network.gateway(), TCP_PORT));
-    plain(stream.context("cannot reach the workload's server over TCP")?)
+    let stream = TcpStream::connect((network.gateway(), TCP_PORT))
+        .context("cannot reach the workload's server over TCP")?;
+    sockopt::set_socket_send_buffer_size_force(&stream, BUFFER_BYTES)?;
+    // CUBIC leaves its slow start at the first delay, and then grows for seconds.
+    sockopt::set_tcp_congestion(&stream, "reno")?;
+    plain(stream)
 }
 
 /// TCP would otherwise start slowly again after the marks, which can take longer than its timeout.
