@@ -104,7 +104,7 @@ fn an_interrupted_measurement_keeps_what_its_command_wrote() {
         let nestvm = command.script(script).spawn().unwrap();
         eventually(|| holds(&here, "begun"));
         signal(&nestvm, Signal::TERM);
-        take_log(&ending(nestvm, 143));
+        ending(nestvm, 143);
         assert!(holds(&here, "kept\n"), "{words}");
     }
 }
