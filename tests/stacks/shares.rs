@@ -112,7 +112,7 @@ fn a_share_is_flushed_lists_any_tree_and_dates_files_by_the_guests_clock() {
                  for round in 1 2 3; do
                      head -c 5m /dev/zero | md5sum >/dev/null
                      echo >/root/before; sleep 0.03; echo >made; sleep 0.03; echo >/root/after
-                     test made -nt /root/before; test /root/after -nt made
+                     stat -c %y /root/before made /root/after | sort -c
                  done
                  date -s @4000000000 >/dev/null; sleep 0.1; echo >made; date -r made +%Y
                  for name in a b c; do

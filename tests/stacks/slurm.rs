@@ -8,7 +8,6 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::failures::take_log;
 use crate::harness::{Invocation, Killed, assert_mentions, eventually, free_port, nestvm, noise};
 use crate::matrix::column;
 
@@ -141,6 +140,6 @@ fn a_job_on_a_wall_clock_has_all_of_its_nodes_processors() {
         .text();
     assert_mentions(&steps, &[" CPUs=2 "]);
     kill_process(Pid::from_child(&measure.0), Signal::INT).unwrap();
-    take_log(&messages.last().unwrap().unwrap());
+    assert_mentions(&messages.last().unwrap().unwrap(), &["interrupted"]);
     cluster.await_clean_up();
 }

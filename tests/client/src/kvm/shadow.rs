@@ -39,6 +39,11 @@ fn sees_new(vcpu: &mut Vcpu, address: u64) -> Result<bool> {
     Ok(outcome == Outcome::Done(1))
 }
 
+/// Or the fault that [`start_nested`] looks for would hide the one at hand.
+fn start_as_hypervisor(vcpu: &mut Vcpu) -> Result<()> {
+    vcpu.execute(Hypervisor, &[], 0).map(drop)
+}
+
 /// As a VMM does that restores a vCPU and trusts KVM.
 pub fn start_nested() -> Result<()> {
     let Machine {
@@ -60,6 +65,7 @@ pub fn racing_tlbi() -> Result<()> {
         vcpus: [mut reader, mut hypervisor],
         ..
     } = machine()?;
+    start_as_hypervisor(&mut reader)?;
     let mut faults = hold_faults(ram, OLD)?;
     let reader = thread::spawn(move || sees_new(&mut reader, WINDOW));
     faults.read_exact(&mut [0; 32])?;
@@ -99,6 +105,7 @@ pub fn range_tlbi() -> Result<()> {
         vcpus: [mut vcpu, _],
         ..
     } = machine()?;
+    start_as_hypervisor(&mut vcpu)?;
     let beyond = WINDOW + 5 * PAGE;
     ensure!(!sees_new(&mut vcpu, beyond)?);
     ram.map_block(WINDOW, NEW);
@@ -115,6 +122,7 @@ pub fn unsized_tlbi() -> Result<()> {
         vcpus: [mut vcpu, _],
         ..
     } = machine()?;
+    start_as_hypervisor(&mut vcpu)?;
     sees_new(&mut vcpu, WINDOW)?;
     ram.map_block(WINDOW, NEW);
     vcpu.execute(Hypervisor, &[TLBI_IPAS2E1IS], (RAM + 7 * BLOCK) / PAGE)?;
