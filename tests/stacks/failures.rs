@@ -104,7 +104,7 @@ fn a_hypervisor_that_runs_out_of_memory_is_named_with_the_cure() {
         .expect_status(0);
     let mut grow = desk.nestvm("exec dev");
     let error = grow
-        .script("fallocate -l 100M /tmp/a; fallocate -l 100M /dev/shm/b")
+        .script("for file in /tmp/a /dev/shm/b; do dd if=/dev/zero of=$file bs=1M count=100; done")
         .error(125);
     assert_mentions(
         &error,
