@@ -9,7 +9,6 @@ use anyhow::{Result, ensure};
 
 const BLOCKS: u64 = 8;
 const BLOCK_LEN: usize = 4096;
-const LONGEST_STEP_SECONDS: u64 = 4;
 
 #[repr(align(4096))]
 struct Block([u8; BLOCK_LEN]);
@@ -36,7 +35,8 @@ fn counter() -> Result<(u64, u64)> {
     anyhow::bail!("only arm64 has this counter")
 }
 
-pub fn run(device: &str, name: &str) -> Result<()> {
+/// The clock may jump by up to `longest_step` seconds, as it does in a pause.
+pub fn run(device: &str, name: &str, longest_step: u64) -> Result<()> {
     let mut options = File::options();
     let options = options.read(true).write(true).custom_flags(libc::O_DIRECT);
     let disk = options.open(device)?;
@@ -52,7 +52,7 @@ pub fn run(device: &str, name: &str) -> Result<()> {
             disk.write_all_at(&buffer.0, offset)?;
 
             let now = counter()?.0;
-            let allowed = before..before + LONGEST_STEP_SECONDS * frequency;
+            let allowed = before..before + longest_step * frequency;
             ensure!(
                 allowed.contains(&now),
                 "{name}: the counter went from {before} to {now}"

@@ -32,7 +32,7 @@ const USAGE: &str = "usage:
   vsock-listen PORT               ... to the first client of a guest's vsock port
   vsock-echo PORT                 send every client of that port its own bytes back
   on-terminal PROGRAM [WORD...]   ... to a new terminal, on which that program runs
-  churn DEVICE NAME               rewrite a new disk until it, or the clock, goes wrong
+  churn DEVICE NAME SECONDS       rewrite a new disk until it, or the clock, goes wrong
   access-bar RESOURCE             access each page of a PCI BAR in ways that KVM cannot decode
   fill-mapped FILE BYTES          write a file's end through a mapping, say so, and stay
   count-cycles                    print how many cycles the PMU counts for a short loop
@@ -54,7 +54,7 @@ fn main() -> Result<()> {
         ["vsock-listen", port] => join(accept_one(port)?),
         ["vsock-echo", port] => echo(&listen(port)?),
         ["on-terminal", program, ref words @ ..] => on_terminal(program, words),
-        ["churn", device, name] => churn::run(device, name),
+        ["churn", device, name, seconds] => churn::run(device, name, seconds.parse()?),
         #[cfg(target_arch = "aarch64")]
         ["access-bar", resource] => bar::access(resource),
         ["fill-mapped", path, bytes] => mapped::fill(path, bytes.parse()?),

@@ -20,7 +20,7 @@ if [ -e /inner.json ]; then
     # Its boot would be slow beside the checks, so they wait for its first write.
     while cmp -s -n 8 /disk /dev/zero; do sleep 0.2; done
 fi
-keep client churn /dev/vda "L${level:?}" &
+keep client churn /dev/vda "L${level:?}" "${longest_step:-4}" &
 keep nestvm-agent check-alone "$level" &
 while read -r command; do
     eval "$command"

@@ -10,10 +10,11 @@ echo "$1 has $(dmesg | grep -c -E "$marks") warnings, taint $(cat /proc/sys/kern
 END
 
 # The arguments are the level, its init, its vCPUs, its MiB and whether it is a hypervisor.
+# Under KASAN, a snapshot pauses it for seconds.
 machine() {
     cat <<END
  "boot-source": {"kernel_image_path": "Image", "initrd_path": "initrd$1", "boot_args":
-   "console=ttyS0 loglevel=5 panic=-1 swiotlb=noforce kvm-arm.mode=nested rdinit=/$2 level=$1"},
+   "console=ttyS0 loglevel=5 panic=-1 swiotlb=noforce kvm-arm.mode=nested rdinit=/$2 level=$1 longest_step=60"},
  "machine-config": {"vcpu_count": $3, "mem_size_mib": $4, "huge_pages": "Transparent",
    "track_dirty_pages": $5},
  "nested": {"el2": $5, "sve_vl": 256, "pointer_auth": true}
