@@ -50,6 +50,8 @@ fn no_level_warns_when_a_guest_hypervisor_is_saved_and_restored() {
         .copy(format!("{scripts}/lender.sh"), "lender.sh")
         .script(&script.concat())
         .text();
-    let well = |level| format!("L{level} has 0 warnings, taint 0, debug_locks 1");
-    assert_eq!(Vec::from_iter(printed.lines()), [2, 1, 0].map(well));
+    let well = |(level, taint)| format!("L{level} has 0 warnings, taint {taint}, debug_locks 1");
+    // VFIO without an IOMMU sets TAINT_USER in the lender.
+    let levels = [(2, 0), (1, 64), (0, 0)];
+    assert_eq!(Vec::from_iter(printed.lines()), levels.map(well));
 }
