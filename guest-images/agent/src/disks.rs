@@ -108,7 +108,10 @@ pub fn freeze_all(disks: &[Disk]) {
 
 /// Undoes [`freeze_all`]. Even a reader waits behind a frozen overlay's writers.
 pub fn thaw_all(disks: &[Disk]) {
-    for directory in mount_points().iter().filter(|_| !disks.is_empty()) {
+    if disks.is_empty() {
+        return;
+    }
+    for directory in mount_points() {
         // SAFETY: FITHAW ignores its argument. It fails if the file system is not frozen.
         let _ = unsafe { thaw(directory.as_raw_fd(), &mut 0) };
     }
