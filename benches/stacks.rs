@@ -4,32 +4,59 @@
 mod l0_traps;
 
 use std::cell::RefCell;
+use std::num::NonZeroU8;
 use std::time::Duration;
 
 use criterion::measurement::Measurement;
 use criterion::{BenchmarkId, Criterion, SamplingMode};
-use nestvm::{Bench, Cost, WORKLOADS};
+use nestvm::{Bench, Cost, Scenario, WORKLOADS, Workload};
 
 use l0_traps::L0Traps;
 
 const VARIANTS: [&str; 3] = ["off", "fp", "tuned"];
 
-/// A stack that boots only if a benchmark that passes the filter needs it.
+const SCENARIOS: [Scenario; 5] = [
+    Scenario::Usual,
+    Scenario::ReachHost("relay"),
+    Scenario::ReachHost("direct"),
+    Scenario::SmallPages,
+    Scenario::Guests(NonZeroU8::new(64).unwrap()),
+];
+
+/// A stack that is set up only if a benchmark that passes the filter needs it.
 struct LazyStack {
     depth: usize,
-    /// The path by which its I/O reaches the host, if it does.
-    io: Option<&'static str>,
+    scenario: Scenario,
     bench: RefCell<Option<Bench>>,
 }
 
 impl LazyStack {
+    fn name(&self) -> String {
+        let depth = self.depth;
+        match self.scenario {
+            Scenario::Usual => format!("L{depth}"),
+            Scenario::ReachHost(io) => format!("L{depth}-host-{io}"),
+            Scenario::SmallPages => format!("L{depth}-small-pages"),
+            Scenario::Guests(count) => format!("L{depth}-{count}-guests"),
+        }
+    }
+
+    fn suits(&self, workload: &Workload) -> bool {
+        match self.scenario {
+            Scenario::Usual => !workload.is_long(),
+            Scenario::ReachHost(_) => !workload.is_long() && workload.can_reach_host(),
+            Scenario::SmallPages => workload.name == "pagefault",
+            Scenario::Guests(_) => workload.name == "sandbox",
+        }
+    }
+
     /// Criterion asks for as little as one operation, which the marks around it would drown, or for
     /// millions. So every sample is the mean of the usual window.
     fn sample(&self, workload: &str, variant: &str) -> anyhow::Result<Cost> {
         let mut slot = self.bench.borrow_mut();
         let bench = match &mut *slot {
             Some(bench) => bench,
-            empty => empty.insert(Bench::boot(self.depth, self.io)?),
+            empty => empty.insert(Bench::new(self.depth, self.scenario)?),
         };
         bench.measure(workload, variant)
     }
@@ -48,15 +75,12 @@ fn measure<M: Measurement + 'static>(
         .sample_size(10)
         .warm_up_time(Duration::from_nanos(1))
         .configure_from_args();
-    let workloads = WORKLOADS
-        .iter()
-        .filter(|it| !it.is_long() && (stack.io.is_none() || it.can_reach_host()));
+    let workloads = WORKLOADS.iter().filter(|it| stack.suits(it));
     for workload in workloads.map(|it| it.name) {
         let mut group = criterion.benchmark_group(format!("{quantity}/{workload}"));
         group.sampling_mode(SamplingMode::Flat);
         for variant in VARIANTS {
-            let path = stack.io.map(|io| format!("-host-{io}")).unwrap_or_default();
-            let id = BenchmarkId::new(format!("L{}{path}", stack.depth), variant);
+            let id = BenchmarkId::new(stack.name(), variant);
             group.bench_function(id, |bencher| {
                 bencher.iter_custom(|iterations| match stack.sample(workload, variant) {
                     Ok(cost) => total(cost, iterations as f64),
@@ -80,11 +104,10 @@ fn main() {
     } else {
         "l0-traps"
     };
-    let paths = [None, Some("relay"), Some("direct")];
-    for (depth, io) in (1..=3).flat_map(|depth| paths.map(|io| (depth, io))) {
+    for (depth, scenario) in (1..=3).flat_map(|depth| SCENARIOS.map(|it| (depth, it))) {
         let stack = LazyStack {
             depth,
-            io,
+            scenario,
             bench: RefCell::default(),
         };
         measure(Criterion::default(), time, &stack, |cost, ops| {

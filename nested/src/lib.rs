@@ -16,5 +16,5 @@ mod stack;
 mod term;
 
 pub use cli::main;
-pub use measure::{Bench, Cost};
+pub use measure::{Bench, Cost, Scenario};
 pub use plan::workloads::{WORKLOADS, Workload};

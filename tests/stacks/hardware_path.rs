@@ -46,6 +46,7 @@ fn the_arm64_build_runs_stacks_on_its_own_kvm_and_leaves_no_trace() {
         (&doctor["host"], &doctor["max_depth"]),
         (&"kvm".into(), &3.into())
     );
+    assert_mentions(&doctor["notes"].to_string(), &["hugepages-64kB/enabled"]);
     assert_eq!((served, status), (42.into(), 7.into()));
     assert_eq!(results["environment"]["host"], "kvm");
     assert_eq!(results["environment"]["clock"], "wall");

@@ -23,6 +23,7 @@ mod profile;
 mod quick;
 mod report;
 mod run;
+mod sandboxes;
 mod secrets;
 mod selftests;
 mod shares;

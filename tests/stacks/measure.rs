@@ -12,7 +12,7 @@ pub fn rate(run: &Value, level: usize, pointer: &str) -> f64 {
     figure.map_or(0.0, |figure| figure.as_f64().unwrap())
 }
 
-fn runs<const N: usize>(words: &str) -> [Value; N] {
+pub fn runs<const N: usize>(words: &str) -> [Value; N] {
     let results = emulated(&format!("measure --json {words}")).json();
     assert_eq!(results["environment"]["clock"], "virtual");
     results["runs"]

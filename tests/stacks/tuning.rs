@@ -1,6 +1,7 @@
 //! The variant `tuned`, by its trap counts, and the kernel series' defaults.
 
 mod debug_kernel;
+mod sleeps;
 mod switches;
 
 use std::fs;
@@ -134,6 +135,7 @@ fn a_plain_host_switches_only_what_its_owner_asks(kernel: &str) {
     let [all, rest @ ..] = &printed.lines().collect::<Vec<_>>()[..] else {
         panic!("{printed}");
     };
+    let all = &all.replace(" wfi_pass", "")[..];
     let all_but_one = all.replace(" timer_park", "");
     let (upstream, one_more) = ("fp_elision", "eager_fp fp_elision");
     assert_eq!(rest, [upstream, all, one_more, &all_but_one, upstream]);
@@ -157,7 +159,7 @@ fn a_level_sleeps_whatever_its_guest_left_armed(kernel: &str) {
     let _guests = copy_guests(&mut command);
     let script = format!(
         "{SWITCHES}
-         switches plain | grep -w timer_park
+         switches plain | grep -w timer_park | grep -w wfi_pass
          for guest in armed fired; do nestvm-vmm --no-api --config-file $guest.json; sleep 0.3; done"
     );
     let results = command.script(&script).json();

@@ -21,14 +21,20 @@ fn by_workload(words: &str) -> BTreeMap<String, Value> {
 }
 
 /// Each has a test that suits it better.
-const MEASURED_APART: [&str; 14] = [
+const MEASURED_APART: [&str; 20] = [
     "install",
     "ipi",
+    "ipi-sleep",
+    "fork",
     "pagefault",
     "boot",
     "restore",
     "restore-uffd",
     "snapshot-diff",
+    "sandbox",
+    "balloon",
+    "reclaim",
+    "dirty",
     "fs-read",
     "fs-stat",
     "redis",
@@ -87,7 +93,7 @@ fn workloads_without_devices_trap_only_as_they_must() {
         );
     }
     let timer = &runs["timer"];
-    assert!(rate(timer, 1, "/by_class/WFx") > 0.9, "{timer}");
+    assert!(rate(timer, 0, "/by_class/WFx") > 0.9, "{timer}");
 }
 
 #[test]
@@ -115,10 +121,15 @@ fn a_shared_file_is_one_doorbell_away_and_direct_io_skips_the_middle_level() {
 
 #[test]
 fn ipi_gets_a_second_processor_to_interrupt() {
-    let runs = by_workload("--depth 2 --ops 100 --fp none --variant fp --workload ipi");
+    let runs =
+        by_workload("--depth 2 --ops 20 --fp none --variant fp --workload ipi,ipi-sleep,fork");
     let ipi = &runs["ipi"];
     assert_eq!(ipi["vcpus"], 2);
     assert!(rate(ipi, 1, "/by_sysreg/ICC_SGI1R_EL1") > 1.0, "{ipi}");
+    let slept = &runs["ipi-sleep"];
+    assert!(rate(slept, 1, "/events/halt_wakeup") > 0.9, "{slept}");
+    assert!(rate(ipi, 1, "/events/halt_wakeup") < 0.5, "{ipi}");
+    assert_eq!(runs["fork"]["vcpus"], 2);
 }
 
 #[test]
@@ -147,7 +158,7 @@ fn packages_are_installed_and_a_guest_is_booted() {
 fn a_guest_is_restored_and_saved_as_a_diff() {
     let runs = by_workload("--depth 1 --workload restore,restore-uffd,snapshot-diff --ops 2");
     for restored in [&runs["restore"], &runs["restore-uffd"]] {
-        // It finds its code again, page by page.
+        // It finds its code again, a few pages at a time.
         assert!(rate(restored, 0, "/by_class/IABT_LOW") > 20.0, "{restored}");
     }
     assert_eq!(rate(&runs["snapshot-diff"], 0, "/traps_per_op"), 0.0);

@@ -18,7 +18,7 @@ use clap::Parser;
 use nestvm_protocol::Entry;
 
 use link::Uplink;
-use measure::{boot, drivers, snapshots};
+use measure::{boot, drivers, probe, sandbox, snapshots};
 
 #[derive(Parser)]
 #[command(no_binary_name = true)]
@@ -54,7 +54,8 @@ fn start() -> Result<()> {
     };
     match entry {
         Entry::BootProbe => boot::probe(),
-        Entry::SnapshotProbe => snapshots::probe::main(),
+        Entry::SnapshotProbe => init::load_modules().and_then(|()| probe::main()),
+        Entry::Sandbox => init::load_modules().and_then(|()| sandbox::live()),
         Entry::Guest | Entry::EmulatedHost if is_init => init::run(&entry),
         Entry::Guest => role::serve(Uplink::vsock()?, &std::env::temp_dir()),
         Entry::EmulatedHost => role::serve(Uplink::serial_port()?, &std::env::temp_dir()),

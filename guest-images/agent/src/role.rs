@@ -17,6 +17,10 @@ pub fn serve(uplink: Uplink, directory: &Path) -> Result<()> {
     let Some(Request::Start(node, files)) = requests.receive()? else {
         bail!("no plan arrived");
     };
+    // Each guest takes up to nine descriptors.
+    if node.guests.len() > 1 {
+        nestvm_os::raise_open_file_limit()?;
+    }
     let kernel = nix::sys::utsname::uname()?;
     let kernel = kernel.release().to_string_lossy().into_owned();
     let assignment = Assignment {

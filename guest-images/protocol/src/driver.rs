@@ -13,6 +13,7 @@ pub enum Driver {
     /// Two processes pass a counter back and forth.
     PingPong(Placement),
     Messaging,
+    ForkAndExec,
     Sleep,
     FirstTouch,
     FolderRead,
@@ -45,6 +46,8 @@ pub enum Peer {
 pub enum Placement {
     OneCpu,
     TwoCpus,
+    /// The first works before each round, for so long that the second's processor goes to sleep.
+    SleepingCpu,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -52,6 +55,22 @@ pub enum GuestOperation {
     Boot,
     Restore(MemoryBackend),
     SaveDiff,
+    /// A guest's whole life.
+    Sandbox,
+    /// A running guest goes over its memory after this has happened to it.
+    Reread(Disturbance),
+    /// A clone writes to its memory, while every hypervisor takes and moves pages.
+    Churn,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Disturbance {
+    /// The last hypervisor takes memory from it.
+    Balloon,
+    /// L0 takes memory from L1.
+    Reclaim,
+    /// The last hypervisor reads and clears its dirty log.
+    ClearLog,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -12,6 +12,7 @@ pub enum Entry {
     EmulatedHost,
     BootProbe,
     SnapshotProbe,
+    Sandbox,
 
     // By nestvm.
     Host {
@@ -45,6 +46,7 @@ impl Entry {
             Self::EmulatedHost => "emulated-host",
             Self::BootProbe => "boot-probe",
             Self::SnapshotProbe => "snapshot-probe",
+            Self::Sandbox => "sandbox",
             Self::Host { .. } => "host",
             Self::Probe => "probe",
             Self::Unpack { .. } => "unpack",
@@ -90,6 +92,7 @@ mod tests {
             Entry::EmulatedHost,
             Entry::BootProbe,
             Entry::SnapshotProbe,
+            Entry::Sandbox,
             Entry::Host {
                 directory: "/my tmp".into(),
             },

@@ -76,14 +76,23 @@ pub enum Rendezvous {
     Mark,
     /// The one that has the application's client acts on this, and answers it.
     Client(ClientStep),
+    /// L0 takes a little memory from L1, and gives it back.
+    Reclaim,
+    /// Every hypervisor does that with more, and compacts its own memory.
+    Churn,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Measurement {
+    /// With several guests, this and the time are their sums.
     pub ops: u64,
     /// Another answers the same job. A VMM's operations are measured one by one, to leave out their ends.
     pub is_continued: bool,
     pub elapsed_ns: u64,
+    /// With several guests, the time per operation of the slowest.
+    pub slowest_ns: Option<u64>,
+    /// The resident memory of the last VMM, or the mean of several.
+    pub resident_kib: u64,
     /// Unless the operations overlap, or cannot be told apart.
     pub latency: Option<Latency>,
     pub readings: Readings,

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::values::{El2, Memory, SveLength, Transport, Vcpus};
+use crate::values::{El2, Memory, Pages, SveLength, Transport, Vcpus};
 
 level_options! {
     /// Processors of the deepest level; those above are sized to hold it [default: 1]
@@ -17,6 +17,10 @@ level_options! {
     /// RAM of the deepest level, as 512, 512M or 2G [default: 512]
     #[arg(long, value_name = "MIB")]
     memory: Memory = Memory { mib: 512 }, for DeepestLevel;
+
+    // The command line's `--pages` is a list, with one stack for each entry.
+    #[arg(skip)]
+    pages: Pages = Pages::Huge, for DeepestLevel;
 
     /// Start the deepest level at EL2, so that it can run guests of its own
     #[arg(long, value_name = "KIND", num_args = 0..=1, default_missing_value = "vhe")]

@@ -38,4 +38,7 @@ pub use nestvm_stats::TrapCounters;
 pub use node_id::{MAX_DEPTH, NodeId};
 pub use plan::*;
 pub use programs::{Mapping, ProgramFact};
-pub use values::{El2, FpUse, Io, IoEnd, Memory, SveLength, Switches, Transport, Vcpus};
+pub use values::{
+    El2, FAULT_AROUND_FILE, FOLIOS_FILE, FpUse, Io, IoEnd, Memory, Pages, SveLength, Switches,
+    Transport, Vcpus,
+};

@@ -8,7 +8,7 @@ use clap::ValueEnum;
 use nestvm_stats::MAX_VCPUS;
 use serde::{Deserialize, Serialize};
 
-const MIN_MEMORY_MIB: u32 = 96;
+const MIN_MEMORY_MIB: u32 = 64;
 const MAX_MEMORY_MIB: u32 = 1 << 19;
 
 /// The optimisations that one hypervisor has on, by their names in the kernel.
@@ -132,6 +132,20 @@ pub enum Transport {
     Mmio,
 }
 
+/// What a level's RAM is made of in its hypervisor.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
+pub enum Pages {
+    /// Transparent huge pages
+    Huge,
+    /// Pages of the usual size, as sandboxes have
+    Small,
+}
+
+/// The two settings of a hypervisor that make small pages cheap.
+pub const FAULT_AROUND_FILE: &str = "/sys/module/kvm_arm/parameters/nested_fault_around";
+/// See [`FAULT_AROUND_FILE`].
+pub const FOLIOS_FILE: &str = "/sys/kernel/mm/transparent_hugepage/hugepages-64kB/enabled";
+
 /// How a request gets from the deepest level to the host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ValueEnum)]
 pub enum Io {
@@ -180,7 +194,7 @@ macro_rules! by_name {
     )*};
 }
 
-by_name!(El2, Io, IoEnd, Transport);
+by_name!(El2, Io, IoEnd, Pages, Transport);
 
 /// The name by which users know a value.
 pub fn name(value: &impl clap::ValueEnum) -> String {

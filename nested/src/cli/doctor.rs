@@ -1,8 +1,10 @@
 //! `nestvm doctor`
 
 use std::fmt::Write;
+use std::fs;
 
 use anyhow::{Result, ensure};
+use nestvm_protocol::{FAULT_AROUND_FILE, FOLIOS_FILE};
 use nestvm_vmm::host::guests_can_see_nv2;
 use serde::Serialize;
 
@@ -22,7 +24,7 @@ struct Diagnosis {
     host: Host,
     max_depth: Option<usize>,
     hosts: [HostLimits; 2],
-    notes: Vec<&'static str>,
+    notes: Vec<String>,
 }
 
 /// What the depth of this machine's KVM does not say.
@@ -40,13 +42,38 @@ fn notes(kvm: &HostLimits) -> Vec<&'static str> {
     }
 }
 
+/// What would make guests on small pages cheaper, which matters most if this machine is a guest.
+fn small_pages(kvm: &HostLimits) -> Vec<String> {
+    const ALONE: &str = "each small page of a guest faults by itself here";
+    let mut notes = Vec::new();
+    if kvm.max_depth < Some(1) {
+        return notes;
+    }
+    match fs::read_to_string(FAULT_AROUND_FILE)
+        .as_deref()
+        .map(str::trim)
+    {
+        Err(_) => notes.push(format!("{ALONE}; the nestvm series maps 16 at once")),
+        Ok("N") => notes.push(format!("{ALONE}; write 1 to {FAULT_AROUND_FILE}")),
+        Ok(_) => {}
+    }
+    if fs::read_to_string(FOLIOS_FILE).is_ok_and(|it| !it.contains("[always]")) {
+        notes.push(format!(
+            "for the series to map 16 new pages at once, write always to {FOLIOS_FILE}"
+        ));
+    }
+    notes
+}
+
 pub fn execute(args: &Args) -> Result<()> {
     let (chosen, _) = host::choose(HostChoice::Auto);
     let hosts = [HostChoice::Kvm, HostChoice::Emulator].map(|choice| host::choose(choice).0);
     let diagnosis = Diagnosis {
         host: chosen.host,
         max_depth: chosen.max_depth,
-        notes: notes(&hosts[0]),
+        notes: (notes(&hosts[0]).into_iter().map(String::from))
+            .chain(small_pages(&hosts[0]))
+            .collect(),
         hosts,
     };
     output::print(if args.json {

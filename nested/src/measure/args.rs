@@ -17,6 +17,8 @@ use crate::stack::copies::{Copies, CopyIn};
 use crate::stack::fresh_overlay;
 
 const MAX_QUEUE_DEPTH: u32 = 128;
+/// Their hypervisor's agent must stay within the usual limit of 1024 descriptors.
+const MAX_GUESTS: i64 = 128;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -45,6 +47,9 @@ pub struct Args {
     /// Measure for this many times as long as usual; 1,10 shows how far a figure depends on that
     #[arg(long, value_name = "N[,N]", value_delimiter = ',', default_value = "1", conflicts_with_all = ["ops", "command"], value_parser = clap::value_parser!(u32).range(1..=1000))]
     pub stretch: Vec<u32>,
+    /// Give the last hypervisor this many guests, which all do the work at once
+    #[arg(long, value_name = "N[,N]", value_delimiter = ',', default_value = "1", value_parser = clap::value_parser!(u8).range(1..=MAX_GUESTS))]
+    pub guests: Vec<u8>,
     /// Requests that a block workload submits together [default: 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_QUEUE_DEPTH.into()))]
     pub queue_depth: Option<u32>,
@@ -107,8 +112,9 @@ fn names() -> impl Iterator<Item = PossibleValue> {
     let each = WORKLOADS
         .iter()
         .map(|it| PossibleValue::new(it.name).help(it.about));
-    each.chain([PossibleValue::new("all")
-        .help("Each of the above, except applications and those of folders and snapshots")])
+    each.chain([PossibleValue::new("all").help(
+        "Each of the above, except applications and those of folders, snapshots and sandboxes",
+    )])
 }
 
 impl TypedValueParser for SelectionParser {

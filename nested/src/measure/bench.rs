@@ -1,11 +1,12 @@
 //! A stack that stays up between measurements, for benchmark harnesses.
 
+use std::num::NonZeroU8;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nestvm_images::PageSize;
-use nestvm_protocol::{Io, IoEnd};
+use nestvm_protocol::{Io, IoEnd, Pages};
 
 use super::meter::Meter;
 use crate::host::Host;
@@ -17,14 +18,26 @@ use crate::stack::{Launch, Launcher, application_overlay};
 
 const SERIES_PARAMETER: &str = "/sys/module/kvm_arm/parameters/nested_fp_elision";
 
-/// A running stack with default settings. It ends when dropped, or with the thread that booted it.
+/// A stack with default settings. It ends when dropped, or with the thread that booted it.
 pub struct Bench {
     launcher: Launcher,
-    /// Of the stack that runs now.
+    /// Of the latest stack.
     request: StackRequest,
-    launch: Launch,
-    meter: Meter,
-    is_used_up: bool,
+    /// That stack, if it can be used again.
+    running: Option<(Launch, Meter)>,
+}
+
+/// How a stack differs from the default one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scenario {
+    /// It does not.
+    Usual,
+    /// I/O ends at the host, by the path that `--io` has this name for.
+    ReachHost(&'static str),
+    /// As with `--pages small`.
+    SmallPages,
+    /// As with `--guests`.
+    Guests(NonZeroU8),
 }
 
 /// What one operation cost.
@@ -37,25 +50,25 @@ pub struct Cost {
 }
 
 impl Bench {
-    /// Builds any missing image, and boots a stack on the host that `--host auto` chooses. With
-    /// `io`, the workloads' I/O ends at the host, by the path that `--io` has that name for.
-    pub fn boot(depth: usize, io: Option<&str>) -> Result<Self> {
+    /// For the host that `--host auto` chooses. Nothing boots until the first measurement.
+    pub fn new(depth: usize, scenario: Scenario) -> Result<Self> {
         ensure!(depth > 0, "depth 0 has nothing to measure");
         let launcher = Launcher::new(&StackArgs::default(), &[depth])?;
         let mut request = launcher.request()?;
-        if let Some(io) = io {
-            request.shape.io =
-                (io.parse::<Io>()).map_err(|cure| anyhow!("no I/O path {io}; {cure}"))?;
-            request.io_end = IoEnd::Host;
+        match scenario {
+            Scenario::Usual => {}
+            Scenario::ReachHost(io) => {
+                request.shape.io =
+                    (io.parse::<Io>()).map_err(|cure| anyhow!("no I/O path {io}; {cure}"))?;
+                request.io_end = IoEnd::Host;
+            }
+            Scenario::SmallPages => request.shape.levels[depth].options.pages = Some(Pages::Small),
+            Scenario::Guests(count) => request.peers = count.get() - 1,
         }
-        request.needs.insert(Need::ScratchDisk);
-        let launch = launcher.prepare_one(&request)?;
         Ok(Self {
-            meter: Meter::boot(&launch, &Copies::none(), &[])?,
             launcher,
             request,
-            launch,
-            is_used_up: false,
+            running: None,
         })
     }
 
@@ -79,33 +92,26 @@ impl Bench {
             .parse()
             .map_err(|cure| anyhow!("no variant {variant}; {cure}"))?;
         case.ends.end = self.request.io_end;
-        let memory = self.launch.levels[self.launch.depth()].config.memory;
-        case.set_length(
-            None,
-            &self.request.shape,
-            untouched_pages(memory, PageSize::default()),
-        )?;
+        case.guests = self.request.peers + 1;
 
-        let mut needs = self.request.needs.clone();
-        needs.retain(|need| !need.changes_the_stack() && case.workload.application.is_none());
-        needs.extend(case.workload.needs);
         let application = case.workload.application;
-        if (&needs, application) != (&self.request.needs, self.request.application)
-            || self.is_used_up
-        {
-            let mut request = StackRequest {
-                needs,
-                application,
-                ..self.request.clone()
-            };
-            request.attached.image = application.map(application_overlay).transpose()?;
-            self.launch = self.launcher.prepare_one(&request)?;
-            self.meter = Meter::boot(&self.launch, &Copies::none(), &[])?;
-            self.request = request;
+        let takes_no_devices = application.is_some() || case.workload.needs(Need::GuestToTime);
+        let mut needs = self.request.needs.clone();
+        needs.retain(|need| !need.changes_the_stack() && !takes_no_devices);
+        needs.extend(case.workload.needs);
+        if (&needs, application) != (&self.request.needs, self.request.application) {
+            self.running = None;
+            (self.request.needs, self.request.application) = (needs, application);
         }
+        let (launch, mut meter) = self.running.take().map_or_else(|| self.boot(), Ok)?;
+        let memory = launch.levels[launch.depth()].config.memory;
+        let pages = untouched_pages(memory, PageSize::default());
+        case.set_length(None, &self.request.shape, pages)?;
+        let run = meter.measure(&launch, &case)?;
         // Samples of an application must come from several boots, since those differ.
-        self.is_used_up = case.workload.needs(Need::OwnStack) || application.is_some();
-        let run = self.meter.measure(&self.launch, &case)?;
+        if !case.workload.needs(Need::OwnStack) && application.is_none() {
+            self.running = Some((launch, meter));
+        }
         if let Some(level) = run.key.fell_back_at {
             bail!("L{level} cannot take part in direct I/O");
         }
@@ -113,5 +119,13 @@ impl Bench {
             time: Duration::from_secs_f64(run.ns_per_op / 1e9),
             l0_traps: run.l0().traps_per_op,
         })
+    }
+
+    fn boot(&self) -> Result<(Launch, Meter)> {
+        let mut request = self.request.clone();
+        request.attached.image = request.application.map(application_overlay).transpose()?;
+        let launch = self.launcher.prepare_one(&request)?;
+        let meter = Meter::boot(&launch, &Copies::none(), &[])?;
+        Ok((launch, meter))
     }
 }

@@ -101,7 +101,7 @@ fn sharing(cell: &Cell) -> Sharing {
     let workload = cell.case.workload;
     if workload.needs(Need::OwnStack) {
         Sharing::Never
-    } else if workload.application.is_some() {
+    } else if workload.application.is_some() || workload.needs(Need::SandboxByDefault) {
         Sharing::Among(workload.name)
     } else if workload.needs(Need::GuestToTime) {
         // Its stack has no deepest level for other workloads to run in.

@@ -23,8 +23,8 @@ pub fn check(args: &Args, stacks: &[Described]) -> Result<()> {
             "depth 0 has no VMM for these workloads to use; start at depth 1"
         );
         io_ends::check(args, shape)?;
-        if args.workloads().iter().any(|it| it.needs(Need::Snapshots)) {
-            check_snapshots(args, shape)?;
+        if args.workloads().iter().any(|it| it.needs(Need::Api)) {
+            check_api(args, shape)?;
         }
         ensure!(
             args.fp != FpUse::Sve
@@ -50,10 +50,10 @@ pub fn check(args: &Args, stacks: &[Described]) -> Result<()> {
     Ok(())
 }
 
-fn check_snapshots(args: &Args, shape: &Shape) -> Result<()> {
+fn check_api(args: &Args, shape: &Shape) -> Result<()> {
     ensure!(
         shape.vmm.kind.traits().has_firecracker_api,
-        "the snapshot workloads use Firecracker's API, which {} lacks; use a VMM that has it, such as --vmm nestvm",
+        "snapshots and balloons use Firecracker's API, which {} lacks; use a VMM that has it, such as --vmm nestvm",
         shape.vmm.kind
     );
     ensure!(
@@ -101,7 +101,15 @@ pub fn all(
                 let page = deepest_pages(levels, &facts)?;
                 let pages = untouched_pages(levels[shape.depth()].config.memory, page);
                 let case = case(args, workload, shape, pages)?;
-                for patches in &patchings {
+                let choices = args
+                    .guests
+                    .iter()
+                    .flat_map(|guests| patchings.iter().map(move |it| (*guests, it)));
+                for (guests, patches) in choices {
+                    let case = Case {
+                        guests,
+                        ..case.clone()
+                    };
                     let request = StackRequest {
                         attached: attached.clone(),
                         needs: workload.needs.iter().copied().collect(),
@@ -109,6 +117,7 @@ pub fn all(
                         io_end: case.ends.end,
                         disk_delay_us: case.ends.disk_delay_us,
                         compared_patches: patches.clone(),
+                        peers: guests - 1,
                         is_profiled,
                         ..StackRequest::new(shape)
                     };

@@ -9,7 +9,7 @@ use nestvm_protocol::{
 
 use crate::plan::Case;
 use crate::plan::workloads::Need;
-use crate::results::{Key, LevelCost, Run, Setup, window};
+use crate::results::{Key, LevelCost, Run, Setup};
 use crate::stack::copies::Copies;
 use crate::stack::{Conversation, Launch, Loss, Stack, Stopping};
 use crate::term::progress::{self, printable};
@@ -78,11 +78,11 @@ impl Meter {
         if !case.workload.needs(Need::GuestToTime) {
             return Ok(mean);
         }
-        let mut times = vec![mean.ns_per_op];
+        let mut times = vec![mean.slowest_ns()];
         while is_continued && mean.key.ops < case.length.most_ops() {
             let window;
             (window, is_continued) = next()?;
-            times.push(window.ns_per_op);
+            times.push(window.slowest_ns());
             mean.average_in(&window, mean.key.ops);
             mean.key.ops += 1;
         }
@@ -156,18 +156,14 @@ impl Meter {
 
     fn run(&self, launch: &Launch, case: &Case, measurement: &Measurement) -> Run {
         let (ops, mut run) = (measurement.ops, blank_run(launch, &self.stack, case));
-        for (level, counts) in run
-            .levels
-            .iter_mut()
-            .zip(window::per_operation(&measurement.marks, ops))
-        {
-            level.counts = counts;
-        }
-        run.key.ops = ops;
+        run.count(&measurement.marks, ops);
+        run.key.ops = ops.div_ceil(case.guests.into());
         run.key.sve_vl = measurement.sve_bits;
         run.key.vmm_version = Some(printable(&measurement.vmm.version));
         Run {
             ns_per_op: measurement.elapsed_ns as f64 / ops as f64,
+            slowest_ns_per_op: measurement.slowest_ns.map(|ns| ns as f64),
+            resident_kib: Some(measurement.resident_kib as f64),
             latency_ns: measurement.latency,
             vmm_configuration: Some(measurement.vmm.configuration.clone()),
             ..run
@@ -225,7 +221,12 @@ fn is_sound(measurement: &Measurement, depth: usize) -> bool {
         .latency
         .iter()
         .flat_map(|latency| latency.named());
-    (1..=MAX_OPS).contains(&measurement.ops)
+    let sizes = [
+        measurement.slowest_ns.unwrap_or(0),
+        measurement.resident_kib,
+    ];
+    (1..=MAX_OPS * u64::from(u8::MAX)).contains(&measurement.ops)
+        && sizes.iter().all(|size| *size < 10_u64.pow(17))
         && measurement.marks.len() == depth
         && measurement.marks.iter().all(|marks| marks.len() == MARKS)
         && latencies.all(|(_, ns)| (0.0..1e18).contains(&ns))

@@ -15,7 +15,7 @@ mod shard;
 
 pub use args::Args;
 pub use assign::{DEEPEST_IN_REAL_TIME, assign, clock};
-pub use bench::{Bench, Cost};
+pub use bench::{Bench, Cost, Scenario};
 pub use boots::Boot;
 pub use journal::Journal;
 pub use meter::{Meter, blank_run};

@@ -12,7 +12,7 @@ use super::home::Home;
 use super::name::Name;
 use super::session::{ClockUse, Session};
 use crate::options::Depth;
-use crate::results::{Run, window};
+use crate::results::Run;
 use crate::stack::Conversation;
 
 pub struct Attached {
@@ -110,13 +110,7 @@ impl Attached {
             [vec![before.counters; MARKS - 1], vec![after.counters]].concat()
         });
         let mut run = self.description.run.clone();
-        for (level, counts) in run
-            .levels
-            .iter_mut()
-            .zip(window::per_operation(&Vec::from_iter(marks), ops))
-        {
-            level.counts = counts;
-        }
+        run.count(&Vec::from_iter(marks), ops);
         let ticks = readings.window.end.saturating_sub(readings.window.start);
         run.ns_per_op = ticks as f64 * 1e9 / readings.hertz as f64 / ops as f64;
         run.key.ops = ops;

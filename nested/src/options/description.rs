@@ -51,15 +51,21 @@ impl Description {
             options: self.get(|settings| &settings.kconfig).unwrap_or_default(),
             patches: Vec::new(),
         };
-        let lengths = self.get(|settings| &settings.sve_lengths);
+        let lengths = self
+            .get(|settings| &settings.sve_lengths)
+            .map_or(1, |it| it.len());
+        let sizes = self
+            .get(|settings| &settings.pages)
+            .map_or(1, |it| it.len());
+        let places = || (0..lengths).flat_map(|length| (0..sizes).map(move |size| [length, size]));
         let mut shapes = Vec::new();
         for depth in depths {
             for cpu in list(self.get(|settings| &settings.cpu)) {
-                for length in 0..lengths.as_ref().map_or(1, Vec::len) {
+                for places in places() {
                     for vmm in list(self.get(|settings| &settings.vmm)) {
                         let paths = list(self.get(|settings| &settings.io));
                         shapes.extend(paths.into_iter().map(|io| Shape {
-                            levels: self.levels(*depth, length),
+                            levels: self.levels(*depth, places),
                             vmm: vmm.clone(),
                             cpu,
                             io,
@@ -81,12 +87,13 @@ impl Description {
         shapes
     }
 
-    /// The settings of L0 to `depth`, with the vector length at this place in the list.
-    pub(super) fn levels(&self, depth: usize, length: usize) -> Vec<LevelSettings> {
+    /// The settings of L0 to `depth`, with the vector length and the pages at these places in their lists.
+    pub(super) fn levels(&self, depth: usize, [length, size]: [usize; 2]) -> Vec<LevelSettings> {
         let settings = |level| {
             let share = |settings: &Settings| {
                 let mut share = settings.levels.clone();
                 share.options.sve_vl = settings.sve_lengths.iter().flatten().nth(length).copied();
+                share.options.pages = settings.pages.iter().flatten().nth(size).copied();
                 if level < depth {
                     share.options = share.options.for_hypervisors();
                 }

@@ -94,6 +94,7 @@ fn set_top(settings: &mut Settings, key: &str, value: &Value) -> Result<(), Stri
         "vmm" => settings.vmm = Some(list(value)?),
         "kconfig" => settings.kconfig = Some(list(value)?),
         "kernel_source" => settings.kernel_source = Some(text_of(value)?.into()),
+        "pages" => settings.pages = Some(list(value)?),
         "sve_vl" => settings.sve_lengths = Some(list(value)?),
         _ => {
             let options = Settings::augment_args(clap::Command::default());
@@ -144,7 +145,7 @@ mod tests {
 
     fn levels(text: &str) -> Vec<LevelSettings> {
         let description = described(text);
-        description.levels(description.depths().unwrap()[0], 0)
+        description.levels(description.depths().unwrap()[0], [0, 0])
     }
 
     #[test]
@@ -201,7 +202,7 @@ mod tests {
         let mut description = described(SAMPLE);
         description.options.levels.options.memory = Some(Memory { mib: 128 });
         description.options.levels.kernel = Some(Kernel::default());
-        let levels = description.levels(2, 0);
+        let levels = description.levels(2, [0, 0]);
         assert!(
             levels
                 .iter()

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use nestvm_protocol::{Io, LevelOptions, SveLength};
+use nestvm_protocol::{Io, LevelOptions, Pages, SveLength};
 
 use super::kernel::{Kconfig, Kernel};
 use super::values::{Depth, Timeout};
@@ -49,6 +49,9 @@ pub struct Settings {
     /// SVE vector length. `measure` takes a list [default: the host's; on the emulator 256, or 128 on neoverse-n2]
     #[arg(long = "sve-vl", value_name = "BITS|off", value_delimiter = ',')]
     pub sve_lengths: Option<Vec<SveLength>>,
+    /// What the deepest level's RAM is made of. `measure` takes a list [default: huge]
+    #[arg(long, value_name = "SIZE", value_delimiter = ',')]
+    pub pages: Option<Vec<Pages>>,
     /// Add options to the kernel: ftrace, perf, debug, or a fragment of a .config; may be repeated
     #[arg(long, value_name = "ftrace|perf|debug|FILE")]
     pub kconfig: Option<Vec<Kconfig>>,

@@ -20,7 +20,7 @@ const MAX_GUEST_OPS: u64 = 1_000_000;
 const DIRECT_WINDOW_MS: u64 = 400;
 const WARM_UP: Duration = Duration::from_millis(20);
 
-/// What a guest's kernel and its initramfs take of its RAM.
+/// What a guest's kernel and its initramfs take of its RAM, or have used before.
 const GUEST_OVERHEAD_MIB: u64 = 64;
 
 #[derive(Clone, Debug)]
@@ -32,6 +32,8 @@ pub struct Case {
     pub blocks: Option<Blocks>,
     pub command: Vec<OsString>,
     pub length: Length,
+    /// How many guests of the last hypervisor do it at once.
+    pub guests: u8,
     pub ends: IoEnds,
     /// The files of the Debian packages that an application is.
     pub packages: Vec<String>,
@@ -62,6 +64,7 @@ impl Case {
             },
             command: Vec::new(),
             length: Length::Ops(1),
+            guests: 1,
             ends: IoEnds::default(),
             packages: Vec::new(),
         }
@@ -87,11 +90,17 @@ impl Case {
 
     /// Without `ops`, the stack finds how many fill a window. `pages` is from [`untouched_pages`].
     pub fn set_length(&mut self, ops: Option<u64>, shape: &Shape, pages: u64) -> Result<()> {
-        ensure!(
-            !self.workload.needs(Need::UntouchedPages) || ops <= Some(pages),
-            "{} has {pages} pages to touch; lower --ops, or raise --memory",
-            self.workload.name
-        );
+        if self.workload.needs(Need::UntouchedPages) {
+            let name = self.workload.name;
+            ensure!(
+                pages > 0,
+                "{name} has no page to touch; raise --memory above {GUEST_OVERHEAD_MIB}M"
+            );
+            ensure!(
+                ops <= Some(pages),
+                "{name} has {pages} pages to touch; lower --ops, or raise --memory"
+            );
+        }
         let ops = ops.or(self.workload.application.map(|it| it.ops));
         self.length = ops.map_or(Length::Time(self.usual_window(shape, pages)), Length::Ops);
         Ok(())

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use nestvm_protocol::{
-    Channel, Device, DeviceId, Disk, Io, IoEnd, Kind, Net, Network, Purpose, Route, Server, Share,
-    Transport, Vhost, WORKLOAD_FOLDER,
+    Channel, Device, DeviceId, Disk, Io, IoEnd, Kind, Net, Network, Node, Purpose, Route, Server,
+    Share, Transport, Vhost, WORKLOAD_FOLDER,
 };
 
 use super::facts::Facts;
@@ -189,15 +189,25 @@ impl<'a> StackDevices<'a> {
         }
     }
 
-    /// What its parent runs for the workloads of a level's first guest, or of those below that.
-    pub fn servers_for(&self, level: usize) -> Vec<Server> {
-        let tcp = self
-            .origins
-            .iter()
-            .find_map(|(first, device)| match device.kind {
-                Kind::Net(net) if *first == level => Some(Server::Tcp(net.network.gateway())),
-                _ => None,
-            });
+    /// Those of another guest of the last hypervisor, which creates them all.
+    pub fn of_peer(&self, place: u8) -> Vec<Device> {
+        let mut devices = self.of_level(self.request.depth());
+        for device in &mut devices {
+            if let Kind::Net(net) = &mut device.kind {
+                net.network = net.network.for_guest(place);
+                net.address = net.network.deepest();
+            }
+        }
+        devices
+    }
+
+    /// What its parent runs for the workloads of a node, or of those below that.
+    pub fn servers_for(&self, node: &Node) -> Vec<Server> {
+        let level = node.id.level;
+        let tcp = node
+            .net()
+            .filter(|(device, _)| device.route == Route::Create);
+        let tcp = tcp.map(|(_, net)| Server::Tcp(net.network.gateway()));
         let tcp = tcp.filter(|_| self.request.needs(Need::TcpServer));
         let has_vsock = self.request.needs(Need::VsockServer) && level == self.request.depth();
         Vec::from_iter(tcp.into_iter().chain(has_vsock.then_some(Server::Vsock)))

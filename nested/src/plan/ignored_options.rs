@@ -1,6 +1,6 @@
 //! What the user asked for and a stack cannot follow, so that nothing changes quietly.
 
-use nestvm_protocol::{El2, SveChoice, SveLength, Transport};
+use nestvm_protocol::{El2, Pages, SveChoice, SveLength, Transport};
 
 use super::layout::Level;
 use crate::host::Host;
@@ -27,6 +27,9 @@ pub fn ignored_options(host: Host, asked: &[LevelSettings], levels: &[Level]) ->
         .all(|level| level.options.transport != Some(Transport::Mmio));
     if host == Host::Emulator && levels[0].config.transport == Transport::Mmio && is_for_l0 {
         warnings.push("L0's transport is ignored: the emulator's devices are on PCI".into());
+    }
+    if host == Host::Emulator && levels[0].config.pages == Pages::Small {
+        warnings.push("L0's pages are ignored: the emulator chooses them".into());
     }
     for (number, level) in asked[..depth].iter().enumerate() {
         if level.options.el2 == Some(El2::Off) {

@@ -1,10 +1,10 @@
 //! What the work changes about the levels that the user described.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use nestvm_images::ReadyMade;
-use nestvm_protocol::{Memory, Vcpus};
+use nestvm_protocol::{LevelOptions, Memory, Pages, SveLength, Transport, Vcpus};
 
-use super::layout::{Level, lay_out};
+use super::layout::{Level, lay_out, memory_to_hold};
 use super::request::StackRequest;
 use super::workloads::Need;
 use crate::host::Host;
@@ -13,6 +13,9 @@ use crate::options::{Kconfig, Kernel, KernelChanges};
 /// What a level needs to keep a snapshot, beyond the snapshot's RAM.
 const SNAPSHOT_SPARE_MIB: u32 = 128;
 
+const SANDBOX_MEMORY: Memory = Memory { mib: 64 };
+const WORKING_SET_MEMORY: Memory = Memory { mib: 96 };
+
 /// L0 first, with a notice for each surprise. No hypervisor has RAM for its files yet, so requests
 /// that differ only in their devices get equal levels, and can share a stack.
 pub fn levels(request: &StackRequest, host: Host) -> Result<(Vec<Level>, Vec<String>)> {
@@ -20,7 +23,24 @@ pub fn levels(request: &StackRequest, host: Host) -> Result<(Vec<Level>, Vec<Str
     if request.needs(Need::TwoVcpusByDefault) {
         shape.levels[depth].options.vcpus.get_or_insert(Vcpus(2));
     }
+    if request.needs(Need::SandboxByDefault) {
+        let has_mmio = shape.vmm.kind.traits().has_virtio_mmio;
+        let options = &mut shape.levels[depth].options;
+        *options = options.clone().or(LevelOptions {
+            memory: Some(match request.needs(Need::WorkingSet) {
+                true => WORKING_SET_MEMORY,
+                false => SANDBOX_MEMORY,
+            }),
+            pages: Some(Pages::Small),
+            sve_vl: Some(SveLength::Off),
+            transport: has_mmio.then_some(Transport::Mmio),
+            ..Default::default()
+        });
+    }
     let mut levels = lay_out(&shape)?;
+    if request.peers > 0 {
+        ensure_room_for_peers(request, &levels, host)?;
+    }
     if request.needs_system() {
         add_kconfig(&mut levels, depth, ReadyMade::System);
     }
@@ -32,7 +52,13 @@ pub fn levels(request: &StackRequest, host: Host) -> Result<(Vec<Level>, Vec<Str
     }
     if request.needs(Need::RoomForSnapshot) {
         // Only half of a level's RAM can be files.
-        let room_mib = levels[depth].config.memory.mib + SNAPSHOT_SPARE_MIB;
+        // Clones share one snapshot, but each guest has its own first diff.
+        let files = if request.needs(Need::Snapshots) {
+            1
+        } else {
+            1 + u32::from(request.peers)
+        };
+        let room_mib = levels[depth].config.memory.mib * files + SNAPSHOT_SPARE_MIB;
         for level in &mut levels[..depth] {
             level.config.memory = Memory::at_least(level.config.memory.mib + room_mib);
         }
@@ -61,6 +87,25 @@ pub fn levels(request: &StackRequest, host: Host) -> Result<(Vec<Level>, Vec<Str
         notices.extend(give_l0_the_trap_log(&mut levels));
     }
     Ok((levels, notices))
+}
+
+/// nestvm adds no RAM to a hypervisor that the user has sized.
+fn ensure_room_for_peers(request: &StackRequest, levels: &[Level], host: Host) -> Result<()> {
+    let (depth, guests) = (request.depth(), 1 + u32::from(request.peers));
+    let mut needed = Memory {
+        mib: levels[depth].config.memory.mib * guests,
+    };
+    let booted = usize::from(host == Host::Kvm)..depth;
+    for (number, level) in booted.rev().map(|number| (number, &levels[number])) {
+        needed = memory_to_hold(needed, request.shape.vmm.kind);
+        ensure!(
+            level.is_sized_by_nestvm || level.config.memory >= needed,
+            "L{number} has {} MiB and needs {} for {guests} guests; raise its memory, or leave that out",
+            level.config.memory.mib,
+            needed.mib
+        );
+    }
+    Ok(())
 }
 
 /// If that level's kernel is the user's own, every level that shares it gets the options too, so

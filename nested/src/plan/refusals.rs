@@ -5,6 +5,7 @@ use nestvm_protocol::IoEnd;
 
 use super::facts::Facts;
 use super::request::StackRequest;
+use super::workloads::Need;
 use crate::host::Host;
 use crate::options::ImageSource;
 
@@ -26,6 +27,9 @@ pub fn refuse_the_impossible(request: &StackRequest, facts: &Facts) -> Result<()
         !attached.has_devices() || facts.host != Host::Kvm || depth > 0,
         "depth 0 is this machine, which keeps its own disks and network; use --depth 1"
     );
+    if request.peers > 0 {
+        refuse_to_share(request, facts)?;
+    }
     if let Some(application) = request.application {
         let has_client_on_host =
             facts.host == Host::Kvm && application.server.is_some() && request.end_of_io() == 0;
@@ -45,5 +49,22 @@ pub fn refuse_the_impossible(request: &StackRequest, facts: &Facts) -> Result<()
             "--gdb reaches L0 only in this machine's emulator; name another level"
         );
     }
+    Ok(())
+}
+
+/// Several guests can have only devices that their hypervisor creates for each.
+fn refuse_to_share(request: &StackRequest, facts: &Facts) -> Result<()> {
+    ensure!(
+        !request.attached.has_devices(),
+        "several guests cannot share an application's image, nor your own disks, shares or network; drop --guests"
+    );
+    ensure!(
+        request.end_of_io() + 1 == request.depth(),
+        "several guests cannot share the host's devices; drop --guests, or use --reach above"
+    );
+    ensure!(
+        !request.needs(Need::TcpServer) || facts.host == Host::Emulator || request.depth() > 1,
+        "a stack gets one network of this machine's, and each guest needs its own; drop --guests, or start at depth 2"
+    );
     Ok(())
 }

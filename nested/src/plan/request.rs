@@ -29,6 +29,8 @@ pub struct StackRequest {
     pub check: Option<FpCheck>,
     /// In a check, each hypervisor gets a second, small guest.
     pub has_siblings: bool,
+    /// The last hypervisor gets so many more guests like its first, which do the same work.
+    pub peers: u8,
     pub is_profiled: bool,
     /// There will be sessions, or a debugger, or the clocks are to be kept right.
     pub accepts_sessions: bool,

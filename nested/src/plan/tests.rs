@@ -30,6 +30,8 @@ struct Words {
     with: Vec<String>,
     #[arg(long)]
     gdb: Option<usize>,
+    #[arg(long, default_value_t = 1)]
+    guests: u8,
 }
 
 fn request(words: &str) -> StackRequest {
@@ -46,6 +48,7 @@ fn request(words: &str) -> StackRequest {
         io_end: words.reach,
         disk_delay_us: words.delay,
         debugged_level: words.gdb,
+        peers: words.guests - 1,
         ..StackRequest::new(&shapes[0])
     };
     for thing in &words.with {
@@ -166,6 +169,11 @@ fn describe(plan: &Plan, node: &Node, guest: Option<&Guest>, out: &mut String) -
         (node.reports.trap_log, "trap log"),
         (node.reports.health, "health"),
         (guest.is_some_and(|it| it.steal_time), "steal time"),
+        (guest.is_some_and(|it| it.has_balloon), "balloon"),
+        (
+            guest.is_some_and(|it| it.machine.config.pages == nestvm_protocol::Pages::Small),
+            "small pages",
+        ),
     ];
     (flags.iter().filter(|(is_on, _)| *is_on)).try_for_each(|(_, name)| write!(out, ", {name}"))?;
     if let Some(guest) = guest {

@@ -68,19 +68,33 @@ impl Builder<'_> {
         }
         let mut node = self.node(NodeId::first(level), devices);
         if level < depth {
-            let (below, config) = (level + 1, self.levels[level + 1].config.clone());
-            let its_node = self.first_node(below);
-            let mut first = self.guest(its_node, config);
-            first.servers = self.devices.servers_for(below);
-            if first.servers.contains(&Server::Vsock) && gains_by_vhost(&self.levels[below]) {
-                first.vsock = Vhost::Preferred;
+            let below = level + 1;
+            let first = self.first_node(below);
+            node.guests.push(self.served_guest(first));
+            for place in (1..=request.peers).filter(|_| below == depth) {
+                let id = NodeId {
+                    level: below,
+                    index: place.into(),
+                };
+                let peer = self.node(id, self.devices.of_peer(place));
+                node.guests.push(self.served_guest(peer));
             }
-            node.guests.push(first);
             node.guests
                 .extend(request.has_siblings.then(|| self.sibling(below)));
         }
         node.client = self.client_at(&node);
         node
+    }
+
+    /// With its level's settings, and the servers that the workloads need.
+    fn served_guest(&mut self, node: Node) -> Guest {
+        let level = &self.levels[node.id.level];
+        let servers = self.devices.servers_for(&node);
+        let mut guest = self.guest(node, level.config.clone());
+        if servers.contains(&Server::Vsock) && gains_by_vhost(level) {
+            guest.vsock = Vhost::Preferred;
+        }
+        Guest { servers, ..guest }
     }
 
     /// An application's client is where its I/O ends, or beside its work if it has no server.
@@ -151,6 +165,7 @@ impl Builder<'_> {
                 env: request.attached.env_over_image(),
                 // A measured command must be able to hear that it is to end.
                 accepts_sessions: request.accepts_sessions || request.attached.is_writable(),
+                has_peers: request.peers > 0,
                 installer: request.needs(Need::Packages).then(|| Installer {
                     mkfs: self.file(FileSpec::Mkfs),
                     packages: self.file(FileSpec::Packages),
@@ -179,7 +194,8 @@ impl Builder<'_> {
                 false => Vhost::Required,
             },
             // KVM updates it whenever it loads a vCPU, so it is only for a guest that may look.
-            steal_time: node.id == NodeId::first(request.depth()) && has_system,
+            steal_time: level == request.depth() && has_system,
+            has_balloon: request.needs(Need::Balloons),
             switches: (request.variant.as_ref()).map(|variant| variant.at(level - 1).clone()),
             servers: Vec::new(),
             node,
@@ -190,7 +206,7 @@ impl Builder<'_> {
         let (request, kernel) = (self.request, &self.kernels[id.level]);
         let modules = FileSpec::Modules {
             kernel: kernel.clone(),
-            for_system: id == NodeId::first(request.depth()) && request.needs_system(),
+            for_system: id.level == request.depth() && request.needs_system(),
         };
         let has_modules = !matches!(kernel, Kernel::Built { .. })
             && self.facts.of(&modules).is_none_or(|found| found.bytes > 0);

@@ -3,7 +3,8 @@
 use std::sync::LazyLock;
 
 use nestvm_protocol::{
-    Access, Driver, GuestOperation, MemoryBackend, Peer, Placement, STREAM_MESSAGE_BYTES,
+    Access, Disturbance, Driver, GuestOperation, MemoryBackend, Peer, Placement,
+    STREAM_MESSAGE_BYTES,
 };
 
 use crate::options::Application;
@@ -50,7 +51,16 @@ pub enum Need {
     OwnStack,
     /// The last hypervisor does the work, with a guest that it starts again and again.
     GuestToTime,
+    /// The last VMM has Firecracker's.
+    Api,
+    /// The kernels have what a fleet's would: VMGenID and userfaultfd.
     Snapshots,
+    /// Every guest has one.
+    Balloons,
+    /// Where the user has left it open, the deepest level is like a small guest of Firecracker's.
+    SandboxByDefault,
+    /// Such a guest gets more RAM, of which it uses a third.
+    WorkingSet,
     /// Every hypervisor has room for a file as large as the deepest level's RAM.
     RoomForSnapshot,
     /// Each level reports its kernel's warnings and its VMM's size.
@@ -235,6 +245,23 @@ static BUILT_IN: &[Workload] = &[
             Driver::PingPong(Placement::TwoCpus),
         )
     },
+    Workload {
+        needs: &[TwoVcpus],
+        ..row(
+            "ipi-sleep",
+            "2 ms of work, and then one round trip to a process on a CPU that slept meanwhile",
+            Driver::PingPong(Placement::SleepingCpu),
+        )
+    },
+    Workload {
+        needs: &[TwoVcpusByDefault],
+        window_ms: 400,
+        ..row(
+            "fork",
+            "One fork and exec of a small program, until it has ended",
+            Driver::ForkAndExec,
+        )
+    },
     row(
         "timer",
         "One sleep of 1 ms, which the time includes",
@@ -260,7 +287,7 @@ static BUILT_IN: &[Workload] = &[
         )
     },
     Workload {
-        needs: &[GuestToTime, ScratchDisk, Snapshots, RoomForSnapshot],
+        needs: &[GuestToTime, ScratchDisk, Api, Snapshots, RoomForSnapshot],
         warm_up_ops: Some(1),
         ..row(
             "restore",
@@ -269,7 +296,7 @@ static BUILT_IN: &[Workload] = &[
         )
     },
     Workload {
-        needs: &[GuestToTime, ScratchDisk, Snapshots, RoomForSnapshot],
+        needs: &[GuestToTime, ScratchDisk, Api, Snapshots, RoomForSnapshot],
         warm_up_ops: Some(1),
         ..row(
             "restore-uffd",
@@ -278,12 +305,54 @@ static BUILT_IN: &[Workload] = &[
         )
     },
     Workload {
-        needs: &[GuestToTime, ScratchDisk, Snapshots],
+        needs: &[GuestToTime, ScratchDisk, Api, Snapshots],
         warm_up_ops: Some(1),
         ..row(
             "snapshot-diff",
             "One diff snapshot of a guest that has written 10 MiB",
             Driver::Guest(GuestOperation::SaveDiff),
+        )
+    },
+    Workload {
+        needs: &[GuestToTime, SandboxByDefault],
+        warm_up_ops: Some(0),
+        ..row(
+            "sandbox",
+            "A small guest boots, touches 16 MiB, wakes 50 times to write 4 MiB, and powers off",
+            Driver::Guest(GuestOperation::Sandbox),
+        )
+    },
+    Workload {
+        needs: &[GuestToTime, SandboxByDefault, WorkingSet, Api, Balloons],
+        warm_up_ops: Some(2),
+        ..row(
+            "balloon",
+            "The last hypervisor takes 1 MiB from its guest, which then rereads a third of its RAM",
+            Driver::Guest(GuestOperation::Reread(Disturbance::Balloon)),
+        )
+    },
+    Workload {
+        needs: &[GuestToTime, SandboxByDefault, WorkingSet, Api, Balloons],
+        warm_up_ops: Some(2),
+        ..row(
+            "reclaim",
+            "L0 takes 1 MiB from L1, and the deepest guest then rereads a third of its RAM",
+            Driver::Guest(GuestOperation::Reread(Disturbance::Reclaim)),
+        )
+    },
+    Workload {
+        needs: &[
+            GuestToTime,
+            SandboxByDefault,
+            WorkingSet,
+            Api,
+            RoomForSnapshot,
+        ],
+        warm_up_ops: Some(2),
+        ..row(
+            "dirty",
+            "A diff snapshot, after which the guest rereads a third of its RAM and writes 1% of that",
+            Driver::Guest(GuestOperation::Reread(Disturbance::ClearLog)),
         )
     },
     Workload {
@@ -358,6 +427,25 @@ pub static MIXED: Workload = Workload {
     ..row("mixed", "Several I/O workloads at once", Driver::Mixed)
 };
 
+/// The work of `check soak --work memory`.
+pub static CHURN: Workload = Workload {
+    needs: &[
+        GuestToTime,
+        SandboxByDefault,
+        WorkingSet,
+        Api,
+        Balloons,
+        RoomForSnapshot,
+        HealthReports,
+    ],
+    warm_up_ops: Some(0),
+    ..row(
+        "churn",
+        "A clone writes to its memory, among balloons and compaction",
+        Driver::Guest(GuestOperation::Churn),
+    )
+};
+
 impl Workload {
     /// What it is made of lasts as long as the process, like every other row.
     pub(crate) fn of_application(name: &str, application: Application) -> Self {
@@ -386,7 +474,9 @@ impl Workload {
 
     /// By the name that results record.
     pub(crate) fn named(name: &str) -> Option<&'static Self> {
-        let mut all = WORKLOADS.iter().chain([&COMMAND, &ATTACHED, &MIXED]);
+        let mut all = WORKLOADS
+            .iter()
+            .chain([&COMMAND, &ATTACHED, &MIXED, &CHURN]);
         all.find(|workload| workload.name == name)
     }
 

@@ -56,6 +56,10 @@ fn check(work: &Args, stacks: &[Described], has_baseline: bool) -> Result<()> {
         workloads.len() == 1 && stacks.iter().all(|stack| stack.shape.depth() == depth),
         "a profile is of one workload at one depth; run it once for each"
     );
+    ensure!(
+        work.guests == [1],
+        "a profile cannot tell a level's guests apart; drop --guests"
+    );
     Layout::check(depth, stacks[0].levels[depth].config.el2 != El2::Off)?;
     ensure!(
         !workloads[0].needs(Need::GuestToTime) || depth > 1,

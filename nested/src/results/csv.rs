@@ -85,6 +85,14 @@ fn figures(run: &Run) -> Vec<Figure<'_>> {
         });
     };
     add(None, "ns", "", run.ns_per_op);
+    for (quantity, value) in [
+        ("slowest_ns", run.slowest_ns_per_op),
+        ("resident_kib", run.resident_kib),
+    ] {
+        value
+            .into_iter()
+            .for_each(|value| add(None, quantity, "", value));
+    }
     let samples = run.rounds.iter().flat_map(|rounds| &rounds.ns_per_op);
     for (number, sample) in (1..).zip(samples) {
         add(None, "round_ns", &number.to_string(), *sample);

@@ -77,6 +77,7 @@ fn check(run: &Run) -> Result<()> {
         "its levels do not match its depth"
     );
     let mut figures = vec![run.ns_per_op];
+    figures.extend(run.slowest_ns_per_op.iter().chain(&run.resident_kib));
     for counts in run.levels.iter().map(|level| &level.counts) {
         figures.push(counts.traps_per_op);
         for rates in [&counts.by_class, &counts.by_sysreg, &counts.events] {

@@ -189,6 +189,19 @@ key! {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     operation: Option<String> = Dimension::new(TieBreak, "{}").may_change(),
         planned: |setup| setup.case.workload.application.map(|it| it.operation.clone()).filter(|it| !it.is_empty());
+
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pages: String = Dimension::new(Stack, "{} pages")
+            .briefly(|size| if size == "huge" { String::new() } else { format!("{size} pages") }),
+        planned: |setup| setup.deepest().config.pages.to_string(),
+        implied: |_, _| "huge".into();
+
+    /// Of the last hypervisor, if there are several.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    guests: Option<u8> = Dimension::new(Stack, "{} guests")
+            .if_absent("1 guest")
+            .briefly(|count| if count.is_empty() { String::new() } else { format!("{count} guests") }),
+        planned: |setup| Some(setup.case.guests).filter(|count| *count > 1);
 }
 
 /// What is known of a run before its stack boots.
@@ -357,6 +370,7 @@ pub mod tests {
             ("--vcpus 2", "L1 vcpus"),
             ("--el2", "L2 el2"),
             ("--io direct", "io"),
+            ("--pages small", "pages"),
             ("--cpu neoverse-v1", "cpu"),
             ("--sve-vl off", "L1 sve_vl"),
             ("--transport mmio", "L1 transport"),

@@ -127,6 +127,7 @@ fn name_setting(drafts: &mut [Draft], name: &str) -> Option<String> {
                 Vec::from_iter(kernels),
                 draft.key.patch.clone(),
                 draft.key.vcpus,
+                draft.key.guests,
             );
             let load = (name == "memory").then_some(load);
             (draft.key.vmm.clone(), below, load)
@@ -180,6 +181,7 @@ mod tests {
         for (options, expected) in [
             ("--memory 1G", ["memory 512M", "memory 1024M"]),
             ("--vcpus 2", ["1 vCPU", "2 vCPU"]),
+            ("--pages small", ["huge pages", "small pages"]),
             ("--vmm qemu", ["nestvm", "qemu"]),
             ("--el2", ["default el2", "el2 vhe"]),
             ("--kernel 7.3-stock", ["kernel 7.3", "kernel 7.3-stock"]),

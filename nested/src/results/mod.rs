@@ -3,6 +3,7 @@
 mod answer;
 mod bars;
 mod change;
+mod counts;
 pub mod csv;
 mod dimension;
 mod environment;
@@ -13,6 +14,7 @@ mod glossary;
 pub mod html;
 mod key;
 mod labels;
+mod memory;
 mod notes;
 pub mod numbers;
 pub mod plot;
@@ -22,7 +24,7 @@ pub mod statistics;
 pub mod tables;
 mod unnested;
 mod view;
-pub mod window;
+mod window;
 
 pub use environment::{Clock, Environment};
 pub use file::Results;

@@ -149,6 +149,7 @@ pub fn end_of_io(group: &Group, environment: &Environment) -> Option<&'static st
     }
     let ends = [
         Need::Snapshots,
+        Need::RoomForSnapshot,
         Need::ScratchDisk,
         Need::TcpServer,
         Need::Folder,
@@ -160,10 +161,12 @@ pub fn end_of_io(group: &Group, environment: &Environment) -> Option<&'static st
              or `,direct`, a level that relays a disk may answer from its cache. On the emulator, \
              their time is that of this machine, and does not repeat."
         }
-        Need::Snapshots if may_be_stored => {
+        Need::Snapshots | Need::RoomForSnapshot if may_be_stored => {
             "At depth 1 the snapshot is in the host's temporary directory, and cached."
         }
-        Need::Snapshots => "The snapshot is in the last hypervisor's memory.",
+        Need::Snapshots | Need::RoomForSnapshot => {
+            "The snapshot is in the last hypervisor's memory."
+        }
         Need::ScratchDisk if is_at_host => {
             "The disk is a cached file at L0, and no cache in between answers for it."
         }

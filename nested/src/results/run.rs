@@ -1,18 +1,25 @@
 //! One measurement: what was measured, and its figures.
 
-use std::collections::BTreeMap;
-
-use nestvm_protocol::Latency;
+use nestvm_protocol::{Latency, TrapCounters};
 use serde::{Deserialize, Serialize};
 
+use super::counts::Counts;
 use super::key::Key;
 use super::statistics::{Rounds, range};
+use super::window;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Run {
     #[serde(flatten)]
     pub key: Key,
+    /// As a guest sees it, however many there are.
     pub ns_per_op: f64,
+    /// With several guests, the slowest one's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slowest_ns_per_op: Option<f64>,
+    /// Of each guest's VMM, with the guest's RAM, when the work ended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resident_kib: Option<f64>,
     /// Of single operations. Over several rounds, the percentiles are means.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub latency_ns: Option<Latency>,
@@ -33,6 +40,22 @@ pub struct Run {
 impl Run {
     pub fn l0(&self) -> &Counts {
         &self.levels[0].counts
+    }
+
+    /// Fills in each level's counts from its marks around so many operations.
+    pub fn count(&mut self, marks: &[Vec<TrapCounters>], ops: u64) {
+        for (level, counts) in self
+            .levels
+            .iter_mut()
+            .zip(window::per_operation(marks, ops))
+        {
+            level.counts = counts;
+        }
+    }
+
+    /// The time of an operation in the slowest guest, or in the only one.
+    pub fn slowest_ns(&self) -> f64 {
+        self.slowest_ns_per_op.unwrap_or(self.ns_per_op)
     }
 
     pub fn round_count(&self) -> usize {
@@ -60,6 +83,14 @@ impl Run {
     pub fn average_in(&mut self, next: &Self, earlier: u64) {
         let mix = |mean: &mut f64, next: f64| *mean += (next - *mean) / (earlier + 1) as f64;
         mix(&mut self.ns_per_op, next.ns_per_op);
+        for pair in [
+            (&mut self.slowest_ns_per_op, next.slowest_ns_per_op),
+            (&mut self.resident_kib, next.resident_kib),
+        ] {
+            if let (Some(mean), Some(next)) = pair {
+                mix(mean, next);
+            }
+        }
         if let (Some(mean), Some(next)) = (&mut self.latency_ns, next.latency_ns) {
             mix(&mut mean.p50, next.p50);
             mix(&mut mean.p99, next.p99);
@@ -98,23 +129,4 @@ pub struct LevelCost {
 
 fn yes() -> bool {
     true
-}
-
-/// The traps that one hypervisor took, per operation.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Counts {
-    /// False if traps handled inside the world switch are missing, and the breakdown with them.
-    pub complete: bool,
-    pub traps_per_op: f64,
-    pub by_class: BTreeMap<String, f64>,
-    pub by_sysreg: BTreeMap<String, f64>,
-    /// KVM's other statistics, such as `nested_eret` and `fp_save`.
-    #[serde(default)]
-    pub events: BTreeMap<String, f64>,
-}
-
-impl Counts {
-    pub fn breakdowns(&self) -> [(&'static str, &BTreeMap<String, f64>); 2] {
-        [("classes", &self.by_class), ("registers", &self.by_sysreg)]
-    }
 }

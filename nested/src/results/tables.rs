@@ -3,14 +3,15 @@
 use comfy_table::{CellAlignment, Table, presets};
 
 use super::change::{Change, Evidence, FEW_ROUNDS_MARK};
+use super::counts::Counts;
 use super::environment::Clock;
 use super::file::Results;
 use super::gather::gather;
-use super::notes;
 use super::numbers::{figure, microseconds, multiple, ranked, traps};
-use super::run::{Counts, LevelCost, Run};
+use super::run::{LevelCost, Run};
 use super::statistics::FEWEST_EXCUSING_ROUNDS;
 use super::view::{Group, Row, Section, sections};
+use super::{memory, notes};
 use crate::term::progress::printable;
 
 /// How many classes or registers a row names, at most.
@@ -110,11 +111,12 @@ fn section_text(section: &Section) -> String {
     lines.join("\n") + "\n"
 }
 
-/// The summary, single operations' times, and what the repetitions say if there were any.
+/// The summary, single operations' times, the cost of memory, and what the repetitions say if there were any.
 pub fn figures(group: &Group, clock: Clock) -> Vec<Grid> {
     let grids = [
         summary(group, clock),
         latency(group, clock),
+        memory(group, clock),
         spread(group, clock),
     ]
     .into_iter();
@@ -188,6 +190,18 @@ fn latency(group: &Group, clock: Clock) -> Grid {
         let mut cells = vec![run.key.depth.to_string(), label.clone()];
         cells.extend(latency.named().map(|(_, ns)| microseconds(ns)));
         grid.rows.push(cells);
+    }
+    grid
+}
+
+fn memory(group: &Group, clock: Clock) -> Grid {
+    let mut grid = Grid::new(&["depth", LABEL_COLUMN]);
+    grid.header.extend(memory::header(clock.unit()));
+    if group.rows.iter().any(|row| memory::is_of_interest(row.run)) {
+        for Row { label, run, .. } in &group.rows {
+            let cells = [run.key.depth.to_string(), label.clone()].into_iter();
+            grid.rows.push(cells.chain(memory::cells(run)).collect());
+        }
     }
     grid
 }

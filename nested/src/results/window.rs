@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use nestvm_protocol::{MARKS, TrapCounters};
 
-use super::run::Counts;
+use super::counts::Counts;
 use crate::term::progress::printable;
 
 const REAL_WINDOW: usize = MARKS - 2;

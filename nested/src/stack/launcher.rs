@@ -70,7 +70,7 @@ impl Launcher {
     pub fn only_stack(&self) -> Result<&Described> {
         ensure!(
             self.stacks.len() == 1,
-            "only `measure` takes a list of depths, processors, vector lengths, VMMs or I/O paths; give one"
+            "only `measure` takes a list of depths, processors, vector lengths, pages, VMMs or I/O paths; give one"
         );
         Ok(&self.stacks[0])
     }

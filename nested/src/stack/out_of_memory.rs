@@ -17,6 +17,9 @@ const SIGNS: [&str; 3] = [
 /// A hypervisor's files are in its RAM.
 const FILES_ARE_FULL: &str = "No space left on device";
 
+/// A hypervisor that times its guests quotes their consoles after these words.
+const QUOTE: &str = "its guest has said";
+
 /// Each level's RAM in MiB, L0 first. A real host has `None`.
 pub struct MemorySizes(Vec<Option<u32>>);
 
@@ -31,6 +34,10 @@ impl MemorySizes {
         if let Some(above) = (0..level).find(|above| has_run_out(logs, *above)) {
             let advice = self.advice(above);
             return (above, format!("it could not hold L{level}\n  {advice}"));
+        }
+        let is_of_guest = cause.split_once(QUOTE).is_some_and(|it| shows_sign(it.1));
+        if is_of_guest && level + 1 < self.0.len() {
+            return (level, format!("{cause}\n  {}", self.advice(level + 1)));
         }
         let has_files_in_ram = level + 1 < self.0.len() && self.0[level].is_some();
         let is_full = has_files_in_ram && cause.contains(FILES_ARE_FULL);
@@ -86,6 +93,8 @@ mod tests {
             assert_eq!(blame(&logs, level, FILES_ARE_FULL).1, FILES_ARE_FULL);
         }
         assert!(blame(&logs, 1, FILES_ARE_FULL).1.contains("[level.1]"));
+        let quoted = blame(&logs, 2, "its guest has said `Out of memory`").1;
+        assert!(quoted.ends_with("L3 ran out of memory with 512 MiB; raise --memory"));
 
         let killing = b"[ 1.5] Out of memory: Killed process 41 (nestvm-vmm)\r\n";
         logs.append(NodeId::first(3), killing).unwrap();

@@ -243,8 +243,10 @@ impl Stack {
             false => "",
         };
         let (mut node, mut words) = (node, format!("{subject}{cause}"));
-        if !node.is_sibling() {
-            (node.level, words) = self.memory.blame(&self.logs, node.level, words);
+        let level;
+        (level, words) = self.memory.blame(&self.logs, node.level, words);
+        if level != node.level {
+            node = NodeId::first(level);
         }
         anyhow!("{node} failed: {words}{}", self.keep_logs(node))
     }

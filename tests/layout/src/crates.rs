@@ -92,7 +92,7 @@ crates! {
     },
     client: Rules {
         directory: "tests/client",
-        depends_on: &[],
+        depends_on: &["nestvm-stats"],
         order: None,
     },
     fctools: Rules {

@@ -36,6 +36,21 @@ fn no_level_warns_in_a_soak_with_direct_io_and_two_vcpus() {
 
 #[test]
 #[ignore = "scripts/test --long runs it"]
+fn no_shadow_entry_is_wrong_among_clones_balloons_and_compaction() {
+    debug_kernel();
+    // Under KASAN, a check takes longer than its usual interval.
+    let report = emulated("check soak --work memory --kconfig debug --memory 224 --minutes 0")
+        .args(["--boot-args", "kvm-arm.shadow_check_ms=2000"])
+        .text();
+    let expected = [
+        "Lockdep was on to the end at L0, L1.",
+        "entries of its shadow page tables",
+    ];
+    assert_mentions(&report, &expected);
+}
+
+#[test]
+#[ignore = "scripts/test --long runs it"]
 fn no_level_warns_when_a_guest_hypervisor_is_saved_and_restored() {
     let scripts = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/stacks/snapshot");
     let script = [

@@ -29,7 +29,7 @@ const IN_7_3: Saving = ("misr_skip", "/by_sysreg/ICH_MISR_EL2", 1.0);
 const IN_6_18: Saving = ("vtr_cache", "/by_sysreg/ICH_VTR_EL2", 2.0);
 
 /// These leave that read alone.
-const TESTED_ELSEWHERE: [&str; 6] = [
+const TESTED_ELSEWHERE: [&str; 7] = [
     // With the Neoverse at depth 3, in the parent module.
     "cpacr_skip",
     "timer_sync",
@@ -37,8 +37,9 @@ const TESTED_ELSEWHERE: [&str; 6] = [
     // In `direct.rs`.
     "direct_lpi",
     "wfi_hold",
-    // In `kvm_fixes.rs`.
-    "more_mmus",
+    // In `sleeps.rs`.
+    "dir_untrap",
+    "wfi_pass",
 ];
 
 fn each_switch_lowers_its_counter(kernel: &str, own: Saving) {
@@ -75,7 +76,8 @@ fn each_switch_lowers_its_counter_on_6_18() {
 #[test]
 fn no_switch_lacks_a_test() {
     let savings = IN_BOTH_SERIES.iter().chain([&IN_7_3, &IN_6_18]);
-    let tested = savings.map(|it| it.0).chain(TESTED_ELSEWHERE);
+    let on_bare_kvm = crate::kvm_fixes::SWITCHES.map(|it| it.0);
+    let tested = (savings.map(|it| it.0).chain(TESTED_ELSEWHERE)).chain(on_bare_kvm);
     let error = nestvm("measure --workload mmio --variant tuned-x").error(125);
     let (_, all) = error.lines().next().unwrap().split_once("one of ").unwrap();
     assert_eq!(BTreeSet::from_iter(tested), all.split(", ").collect());

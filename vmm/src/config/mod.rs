@@ -14,10 +14,10 @@ mod vm;
 pub(crate) use cpu_template::CpuConfig;
 #[cfg(target_arch = "aarch64")]
 pub(crate) use cpu_template::{CpuTemplate, feature};
-pub(crate) use devices::{
-    Balloon, Entropy, IoEngine, MAX_TAG_BYTES, RateLimiter, TokenBucket, parse_mac,
+pub use devices::{
+    Balloon, BorrowedDevice, CacheType, Drive, Folder, ImageType, NetworkInterface, Vsock,
 };
-pub use devices::{BorrowedDevice, CacheType, Drive, Folder, ImageType, NetworkInterface, Vsock};
+pub(crate) use devices::{Entropy, IoEngine, MAX_TAG_BYTES, RateLimiter, TokenBucket, parse_mac};
 pub use json::nearest;
 pub(crate) use json::{Json, null_as_default};
 pub(crate) use mmds::{MmdsConfig, MmdsVersion};

@@ -7,6 +7,7 @@ mod nv2;
 mod routes;
 mod running;
 mod skip;
+mod statistics;
 mod threads;
 mod vcpu;
 mod vcpu_extras;

@@ -64,9 +64,7 @@ impl BareVm {
         services: ProcessServices,
         events: &mut EventLoop,
     ) -> Result<RunningVm> {
-        let files = self.vcpus.iter().map(Vcpu::statistics);
-        let statistics = files.collect::<io::Result<_>>().and_then(Statistics::new);
-        let statistics = statistics.ok();
+        let statistics = super::statistics::open(&self.vm, &self.vcpus).ok();
         if let Some(listener) = stats {
             let statistics = statistics.clone().context(
                 "KVM gives no statistics; use Linux 5.14 or later, or remove nested.stats_uds_path",

@@ -1,28 +1,21 @@
 //! One virtual processor: its features, its first state and its run loop.
 
-use std::fs::File;
-use std::io;
 use std::mem::offset_of;
-use std::os::fd::FromRawFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use kvm_bindings::{
     KVM_EXIT_ARM_NISV, KVM_REG_ARM_CORE, KVM_REG_ARM64, KVM_REG_ARM64_SVE, KVM_REG_ARM64_SYSREG,
-    KVM_REG_SIZE_U64, KVM_REG_SIZE_U512, KVM_SYSTEM_EVENT_RESET, KVM_SYSTEM_EVENT_SHUTDOWN, KVMIO,
+    KVM_REG_SIZE_U64, KVM_REG_SIZE_U512, KVM_SYSTEM_EVENT_RESET, KVM_SYSTEM_EVENT_SHUTDOWN,
     kvm_vcpu_init, user_pt_regs,
 };
 use kvm_ioctls::{VcpuExit, VcpuFd};
-use vmm_sys_util::ioctl::{_IOC_NONE, ioctl, ioctl_expr};
 
 use super::vm::Vm;
 use crate::base::ending::Ending;
 use crate::base::layout::PCI_BARS;
 use crate::config::{VmConfig, feature};
 use crate::devices::bus::Bus;
-
-// kvm-ioctls lacks this.
-const KVM_GET_STATS_FD: u64 = ioctl_expr(_IOC_NONE, KVMIO, 0xce, 0);
 
 // Newer than kvm-bindings.
 const KVM_EXIT_ARM_LDST64B: u32 = 42;
@@ -143,17 +136,6 @@ impl Vcpu {
                 .context("cannot set the boot registers")?;
         }
         Ok(())
-    }
-
-    /// The file of this vCPU's statistics. Getting it waits for a running vCPU; reading does not.
-    pub fn statistics(&self) -> io::Result<File> {
-        // SAFETY: this request takes no argument.
-        let fd = unsafe { ioctl(&self.fd, KVM_GET_STATS_FD) };
-        if fd < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // SAFETY: the descriptor is new, so nothing else owns it.
-        Ok(unsafe { File::from_raw_fd(fd) })
     }
 
     /// The byte that makes `run` return at once. It lives as long as this vCPU.

@@ -18,6 +18,23 @@ pub struct TrapCounters {
     pub by_class: BTreeMap<String, u64>,
     /// `SYS64` traps by register or instruction; `other` is what the kernel's table had no room for.
     pub by_sysreg: BTreeMap<String, u64>,
-    /// KVM's other cumulative vCPU statistics, such as `exits` and `fp_save`.
+    /// KVM's other cumulative statistics of the vCPUs and the VM, such as `exits` and `fp_save`.
     pub events: BTreeMap<String, u64>,
+}
+
+impl TrapCounters {
+    /// Adds the counts of another VM.
+    pub fn add(&mut self, other: &Self) {
+        self.complete &= other.complete;
+        self.traps += other.traps;
+        for (sums, counts) in [
+            (&mut self.by_class, &other.by_class),
+            (&mut self.by_sysreg, &other.by_sysreg),
+            (&mut self.events, &other.events),
+        ] {
+            for (name, count) in counts {
+                *sums.entry(name.clone()).or_default() += count;
+            }
+        }
+    }
 }

@@ -49,9 +49,11 @@ pub fn vcpu_files(directory: &Path, kind: &str) -> Result<Vec<File>> {
 /// Under any VMM. A kernel without the series shows only its count of exits.
 pub fn counters(pid: u32) -> Result<TrapCounters> {
     let directory = vm_directory(pid)?;
-    let vcpus = vcpu_files(&directory, "stats")?;
-    if !vcpus.is_empty() {
-        return Ok(Statistics::new(vcpus)?.read()?);
+    let mut files = vcpu_files(&directory, "stats")?;
+    if !files.is_empty() {
+        // An older series lacks it.
+        files.extend(File::open(directory.join("vm_stats")));
+        return Ok(Statistics::new(files)?.read()?);
     }
     Ok(TrapCounters {
         traps: fs::read_to_string(directory.join("exits"))?

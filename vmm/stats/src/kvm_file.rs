@@ -12,7 +12,7 @@ const TYPE_MASK: u8 = 0xf;
 const CUMULATIVE: u8 = 0;
 const INSTANT: u8 = 1;
 
-/// One vCPU's statistics.
+/// The statistics of a VM or of one vCPU.
 pub struct StatsFile {
     file: File,
     data_offset: u64,

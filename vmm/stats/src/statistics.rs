@@ -1,4 +1,4 @@
-//! Sums KVM's statistics over the vCPUs.
+//! Sums KVM's statistics over a VM and its vCPUs.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -9,14 +9,14 @@ use crate::counters::TrapCounters;
 use crate::kvm_file::StatsFile;
 use crate::names;
 
-/// The statistics of all vCPUs.
+/// The statistics of a VM and all its vCPUs.
 #[derive(Clone)]
 pub struct Statistics(Arc<[StatsFile]>);
 
 impl Statistics {
-    /// Takes one file per vCPU, in KVM's binary statistics format.
-    pub fn new(vcpus: Vec<File>) -> io::Result<Self> {
-        let files = vcpus.into_iter().map(StatsFile::new);
+    /// Takes a file for each, in KVM's binary statistics format.
+    pub fn new(files: Vec<File>) -> io::Result<Self> {
+        let files = files.into_iter().map(StatsFile::new);
         files.collect::<io::Result<_>>().map(Self)
     }
 

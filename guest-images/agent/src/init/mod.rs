@@ -29,7 +29,7 @@ const SETTINGS: [(&str, &str, &str); 3] = [
         "/sys/kernel/mm/transparent_hugepage/enabled",
         "madvise",
     ),
-    // For each page that compaction moves, KVM tears down a guest hypervisor's shadow page tables.
+    // For each page that compaction moves, KVM without `shadow_rmap` empties its shadow page tables.
     (
         "sysctl.vm.compaction_proactiveness",
         "/proc/sys/vm/compaction_proactiveness",
@@ -42,6 +42,13 @@ const SETTINGS: [(&str, &str, &str); 3] = [
         "300",
     ),
 ];
+
+/// Only for a guest. The series leaves it off for the sake of CPU quotas, which a level lacks.
+const PASS_WFI: (&str, &str, &str) = (
+    "kvm_arm.nested_wfi_pass",
+    "/sys/module/kvm_arm/parameters/nested_wfi_pass",
+    "1",
+);
 
 /// The console's is the first.
 const LOG_LEVELS: &str = "/proc/sys/kernel/printk";
@@ -82,7 +89,10 @@ pub fn run(entry: &Entry) -> Result<()> {
     load_modules()?;
     let boot_args = fs::read("/proc/cmdline")?;
     let is_open = |name| !sets_boot_arg(&String::from_utf8_lossy(&boot_args), name);
-    for (_, path, value) in SETTINGS.into_iter().filter(|(name, ..)| is_open(name)) {
+    let settings = SETTINGS
+        .into_iter()
+        .chain(matches!(entry, Entry::Guest).then_some(PASS_WFI));
+    for (_, path, value) in settings.filter(|(name, ..)| is_open(name)) {
         // A kernel that lacks one only runs slowly.
         let _ = fs::write(path, value);
     }
@@ -114,7 +124,7 @@ pub fn run(entry: &Entry) -> Result<()> {
     match reboot(RebootMode::RB_POWER_OFF).context("cannot power off")? {}
 }
 
-fn load_modules() -> Result<()> {
+pub fn load_modules() -> Result<()> {
     let Ok(entries) = fs::read_dir(MODULES) else {
         return Ok(());
     };

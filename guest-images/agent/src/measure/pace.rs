@@ -27,19 +27,27 @@ impl Metronome {
         }
     }
 
-    /// Spins, since an idle level would stop its tick.
-    pub fn await_beat(&mut self) {
+    /// Call this after each mark.
+    pub fn note_mark(&mut self) {
         let taken = self.latest.elapsed();
         let period = *self.period.get_or_insert(round_up(taken * 5 / 4, TICK));
         self.latest += period.max(round_up(taken, TICK));
-        while Instant::now() < self.latest {
-            // The emulator is slow to read its clock.
-            (0..300).for_each(|turn| _ = std::hint::black_box(turn));
-        }
+    }
+
+    /// Spins, since an idle level would stop its tick.
+    pub fn await_beat(&self) {
+        spin_until(self.latest);
     }
 
     pub fn period(&self) -> Duration {
         self.period.unwrap_or_default()
+    }
+}
+
+pub fn spin_until(end: Instant) {
+    while Instant::now() < end {
+        // The emulator is slow to read its clock.
+        (0..300).for_each(|turn| _ = std::hint::black_box(turn));
     }
 }
 

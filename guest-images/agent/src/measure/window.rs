@@ -32,10 +32,15 @@ pub fn run(job: &Job, this: &Assignment, uplink: &mut Uplink) -> Result<Measurem
         Length::Time(span) => foreseen_ops(span, warm_up_ops, start.elapsed()),
     });
 
+    let is_alone = this.node.worker().is_none_or(|worker| !worker.has_peers);
     let mut metronome = Metronome::start();
     for _ in 1..MARKS {
         rendezvous(Rendezvous::Mark, uplink)?;
-        metronome.await_beat();
+        metronome.note_mark();
+        // Guests that share a processor cannot keep time, and would only spin in each other's way.
+        if is_alone {
+            metronome.await_beat();
+        }
     }
     let mut length = job.length;
     if let Length::Time(span) = &mut length {

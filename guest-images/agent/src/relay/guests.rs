@@ -1,12 +1,14 @@
 //! A node's running guests, and the way down to them.
 
 use std::process::{self, ChildStdin};
+use std::sync::Arc;
 use std::{io, thread};
 
 use anyhow::Result;
 use nestvm_protocol::{End, Event, Guest, Node, NodeId, Receiver, Request, Role, Sender};
 
 use super::local::LocalRequests;
+use super::peers::Peers;
 use super::servers;
 use super::upward::{News, Upward};
 use crate::link::Assignment;
@@ -51,7 +53,8 @@ impl Guests {
         this: &Assignment,
         tell: impl Fn(NodeId, News) -> io::Result<()> + Clone + Send + 'static,
     ) -> Result<Self> {
-        let boot = |guest| Hosted::boot(this, guest, tell.clone());
+        let peers = Arc::new(Peers::new(this.node.guests.len()));
+        let boot = |guest| Hosted::boot(this, guest, peers.clone(), tell.clone());
         this.node
             .guests
             .iter()
@@ -66,7 +69,7 @@ impl Guests {
                 Request::ToNode(node, _) => guest.node.contains(*node),
                 Request::Clock { .. } => true,
                 Request::Resume if matches!(guest.node.role, Role::Check(_)) => true,
-                _ => place == 0,
+                _ => place == 0 || guest.node.worker().is_some(),
             };
             if is_for_it {
                 // A guest that has gone is reported by the other direction.
@@ -80,6 +83,7 @@ impl Hosted {
     fn boot(
         this: &Assignment,
         guest: &Guest,
+        peers: Arc<Peers>,
         tell: impl Fn(NodeId, News) -> io::Result<()> + Send + 'static,
     ) -> Result<Self> {
         let (mut vm, link) = Vm::boot(this, guest)?;
@@ -87,7 +91,7 @@ impl Hosted {
         let (down, mut up) = (Sender::new(link.try_clone()?), Receiver::new(link));
         let (first, mut board) = (up.receive()?, Switchboard::default());
         if first.is_some() {
-            board = announce(this, Switchboard::of_vm(vm.pid()))?;
+            board = announce(this, Switchboard::of_vm(vm.pid(), guest))?;
             (guest.switches.iter()).try_for_each(|switches| board.set(switches))?;
             vm.connect_devices(&this.node)?;
             servers::start(vm.prepared())?;
@@ -100,7 +104,8 @@ impl Hosted {
             keyboard: vm.take_keyboard(),
             down: down.clone(),
         };
-        let upward = Upward::new(this, vm, board, down);
+        peers.join(down.clone());
+        let upward = Upward::new(this, vm, board, down, peers);
         let (node, events) = (this.node.id, this.events.clone());
         thread::spawn(move || {
             upward.run(first, up, tell).or_else(|error| {

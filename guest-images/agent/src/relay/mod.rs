@@ -2,6 +2,7 @@
 
 mod guests;
 mod local;
+mod peers;
 mod servers;
 mod session;
 mod timing;

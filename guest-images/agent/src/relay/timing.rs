@@ -1,4 +1,4 @@
-//! The roles of a hypervisor that times its guest's starts, and of that guest at its first.
+//! The roles of a hypervisor that times its guests, and of the guest that warms it up.
 
 use anyhow::{Context, Result, anyhow};
 use nestvm_protocol::{Event, Receiver, Request};
@@ -8,7 +8,7 @@ use super::upward::from_guest;
 use crate::init;
 use crate::link::Assignment;
 use crate::measure::{guest_timer, profile};
-use crate::vm::{Switchboard, Vm};
+use crate::vm::{PreparedVm, Switchboard, Vm};
 
 pub fn time_guest(this: &Assignment, requests: Receiver<Request>) -> Result<()> {
     let guest = this
@@ -24,7 +24,7 @@ pub fn time_guest(this: &Assignment, requests: Receiver<Request>) -> Result<()> 
         return Ok(this.events.send(&Event::Ended { node, end })?);
     };
     let defaults = match init::owns_level() {
-        true => Switchboard::of_vm(vm.pid()).map(|board| board.of_future_vms()),
+        true => Switchboard::of_vm(vm.pid(), guest).map(|board| board.of_future_vms()),
         false => Err(anyhow!(
             "a boot follows the host's defaults, which are left alone"
         )),
@@ -42,7 +42,10 @@ pub fn time_guest(this: &Assignment, requests: Receiver<Request>) -> Result<()> 
     if this.node.reports.symbols {
         profile::send_symbols(this.node.id, &this.events)?;
     }
-    guest_timer::serve(this, &vm.end()?, &defaults, requests)
+    let others = this.node.guests[1..].iter();
+    let others = others.map(|guest| PreparedVm::prepare(this, guest, Vec::new()));
+    let (first, others) = (vm.end()?, others.collect::<Result<_>>()?);
+    guest_timer::serve(this, first, others, defaults, requests)
 }
 
 /// Only this first guest lives long enough to tell of its kernel.

@@ -1,5 +1,6 @@
 //! Carries one guest's events up, and adds this node's part to its measurements.
 
+use std::sync::Arc;
 use std::{io, mem};
 
 use anyhow::{Context, Result, ensure};
@@ -8,12 +9,14 @@ use nestvm_protocol::{
     TrapCounters, VmmRecord,
 };
 
+use super::peers::Peers;
 use crate::link::Assignment;
 use crate::measure::client::ClientThread;
+use crate::measure::memory::{self, RECLAIMED_MIB};
 use crate::measure::profile::{self, TrapLog};
 use crate::measure::programs::Watch;
 use crate::system::kernel_health::examine_kernel;
-use crate::vm::{Switchboard, Vm};
+use crate::vm::{Api, Switchboard, Vm};
 
 pub enum News {
     Event(Event),
@@ -28,6 +31,7 @@ pub struct Upward {
     vm: Vm,
     board: Switchboard,
     down: Sender<Request>,
+    peers: Arc<Peers>,
     marks: Vec<TrapCounters>,
     trap_log: Option<TrapLog>,
     record: Option<VmmRecord>,
@@ -48,13 +52,20 @@ pub fn from_guest(guest: &Node, event: Option<Event>) -> Result<Option<Event>> {
 }
 
 impl Upward {
-    pub fn new(this: &Assignment, vm: Vm, board: Switchboard, down: Sender<Request>) -> Self {
+    pub fn new(
+        this: &Assignment,
+        vm: Vm,
+        board: Switchboard,
+        down: Sender<Request>,
+        peers: Arc<Peers>,
+    ) -> Self {
         Self {
             owes_symbols: this.node.reports.symbols,
             this: this.clone(),
             vm,
             board,
             down,
+            peers,
             marks: Vec::new(),
             trap_log: None,
             record: None,
@@ -71,21 +82,23 @@ impl Upward {
     ) -> Result<()> {
         let (guest, mut next) = (self.guest().id, Ok(first));
         loop {
-            let mut event = match next.and_then(|event| from_guest(self.guest(), event)) {
+            let event = match next.and_then(|event| from_guest(self.guest(), event)) {
                 Ok(Some(event)) => event,
                 Ok(None) => break,
                 Err(error) => {
                     return Ok(tell(guest, News::Gone(End::Failed(format!("{error:#}"))))?);
                 }
             };
-            let is_answered = match &mut event {
-                Event::Rendezvous(what) => self.meet(what)?,
-                Event::Measured(measurement) => self.add_own_part(measurement).map(|()| false)?,
-                _ => false,
+            let onward = match event {
+                Event::Rendezvous(ref what) => (!self.meet(what)?).then_some(event),
+                Event::Measured(mut measurement) => {
+                    self.add_own_part(&mut measurement)?;
+                    let whole = self.peers.gather(*measurement);
+                    whole.map(|whole| Event::Measured(Box::new(whole)))
+                }
+                _ => Some(event),
             };
-            if !is_answered {
-                tell(guest, News::Event(event))?;
-            }
+            onward.map_or(Ok(()), |event| tell(guest, News::Event(event)))?;
             next = up.receive().context("it sent a broken message");
         }
         tell(guest, News::Closed)?;
@@ -96,8 +109,9 @@ impl Upward {
         &self.vm.prepared().guest().node
     }
 
-    /// Returns whether this node answers, so that the event is to go no further up.
+    /// Returns whether the event is to go no further up.
     fn meet(&mut self, what: &Rendezvous) -> Result<bool> {
+        let is_host = self.this.node.id == NodeId::HOST;
         match what {
             Rendezvous::Switch(levels) => {
                 if let Some(switches) = levels.get(self.this.node.id.level) {
@@ -124,13 +138,26 @@ impl Upward {
                 let ended = self.trap_log.take_if(|_| self.marks.len() == MARKS);
                 ended.map_or(Ok(()), TrapLog::finish)?;
             }
+            Rendezvous::Reclaim if !is_host => {}
+            Rendezvous::Reclaim => self.balloon()?.cycle_balloon(RECLAIMED_MIB)?,
+            Rendezvous::Churn => memory::churn(&mut self.balloon()?)?,
+        }
+        if !self.peers.arrive() {
+            return Ok(true);
         }
         // Answering here keeps the outside world's timing out of an emulated measurement.
-        let is_host = self.this.node.id == NodeId::HOST;
         if is_host {
-            self.down.send(&Request::Resume)?;
+            self.peers.resume();
         }
         Ok(is_host)
+    }
+
+    fn balloon(&mut self) -> Result<Api> {
+        ensure!(
+            self.vm.prepared().guest().has_balloon,
+            "the guest asked for a balloon that it lacks"
+        );
+        self.vm.api()
     }
 
     fn add_own_part(&mut self, measurement: &mut Measurement) -> Result<()> {
@@ -150,6 +177,7 @@ impl Upward {
             examine_kernel(measurement)?;
         }
         if self.guest().guests.is_empty() {
+            measurement.resident_kib = self.vm.counters().resident_kib()?;
             // Asking another VMM for its version starts it, so ask once.
             let known = (self.record.take()).map_or_else(|| self.vm.prepared().record(), Ok)?;
             measurement.vmm = self.record.insert(known).clone();

@@ -4,7 +4,7 @@ use std::mem;
 
 use anyhow::{Context, Result, bail};
 use nestvm_protocol::{
-    Driver, End, Event, Job, Measurement, Receiver, Request, Run, Worker, flush_disk,
+    Driver, End, Event, Job, Measurement, NodeId, Receiver, Request, Run, Worker, flush_disk,
 };
 
 use super::local::LocalRequests;
@@ -19,6 +19,7 @@ use crate::system::kernel_errors::KernelErrors;
 use crate::system::kernel_health::examine_kernel;
 use crate::system::shares::writable::Writable;
 use crate::system::{devices, disks, sve};
+use crate::vm::pages;
 
 struct Working<'a> {
     this: &'a Assignment,
@@ -35,6 +36,9 @@ pub fn work(this: &Assignment, worker: &Worker, mut requests: Receiver<Request>)
         .then(|| KernelErrors::watch(&this.node, &this.events))
         .transpose()
         .context("cannot watch the kernel's log for lost writes; it needs CONFIG_PRINTK=y")?;
+    if this.node.id != NodeId::HOST {
+        pages::prepare_for_users_guests();
+    }
     if worker.accepts_sessions {
         requests = LocalRequests::new(this, worker.env.clone()).filter(requests)?;
     }

@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use nestvm_protocol::{El2, Files, Guest, Vhost};
+use nestvm_protocol::{El2, Files, Guest, Pages, Vhost};
 use nestvm_vmm::config::{
-    BootSource, BorrowedDevice, HugePages, MachineConfig, Nested, VmConfig, Vsock,
+    Balloon, BootSource, BorrowedDevice, HugePages, MachineConfig, Nested, VmConfig, Vsock,
 };
 use nestvm_vmm::host::HostCapabilities;
 
@@ -40,7 +40,10 @@ pub fn describe(
         machine_config: MachineConfig {
             vcpu_count: level.vcpus.0.into(),
             mem_size_mib: level.memory.mib.into(),
-            huge_pages: HugePages::Transparent,
+            huge_pages: match level.pages {
+                Pages::Huge => HugePages::Transparent,
+                Pages::Small => HugePages::None,
+            },
             ..Default::default()
         },
         borrowed_devices: borrowed.collect(),
@@ -48,6 +51,11 @@ pub fn describe(
             guest_cid,
             uds_path: if vhost { "" } else { VSOCK_SOCKET }.into(),
             vhost,
+            ..Default::default()
+        }),
+        balloon: guest.has_balloon.then(|| Balloon {
+            // Only a balloon with statistics tells how large it is.
+            stats_polling_interval_s: u16::MAX,
             ..Default::default()
         }),
         nested: Nested {

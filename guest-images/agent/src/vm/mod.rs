@@ -1,17 +1,20 @@
 //! One guest, in a VMM's process.
 
+mod api;
 mod config;
 mod counters;
 mod devices;
 mod facts;
 mod listener;
 mod loan;
+pub mod pages;
 mod prepared;
 mod running;
 mod switches;
 mod vmms;
 
-pub use config::{API_SOCKET, VSOCK_SOCKET};
+pub use api::Api;
+pub use config::VSOCK_SOCKET;
 pub use counters::Counters;
 pub use facts::{ThisLevel, print_capabilities};
 pub use prepared::{PreparedVm, Start};

@@ -15,9 +15,9 @@ use nestvm_vmm::config::VmConfig;
 
 use super::config::{self, API_SOCKET, CONFIG, END_REPORT, INITRD, STATS_SOCKET, VSOCK_SOCKET};
 use super::counters::Counters;
-use super::devices;
 use super::listener::Listener;
 use super::vmms::{self, Boot, Invocation};
+use super::{devices, pages};
 use crate::init::kernel_log;
 use crate::link::{Assignment, DEFAULT_VSOCK_PORT, VSOCK_PORT_VARIABLE};
 use crate::system::program;
@@ -50,6 +50,7 @@ impl PreparedVm {
     /// `borrowed` are the files of the devices that this level lends it.
     pub fn prepare(this: &Assignment, guest: &Guest, borrowed: Vec<PathBuf>) -> Result<Self> {
         let host = nestvm_vmm::host::probe()?;
+        pages::prepare_for(guest)?;
         let directory = tempfile::Builder::new()
             .prefix("vm")
             .tempdir_in(&this.directory)?
@@ -136,7 +137,7 @@ impl PreparedVm {
             config: self.config.clone(),
             transport: self.guest.machine.config.transport,
             guest_cid: self.listener.guest_cid,
-            has_api: false,
+            has_api: self.guest.has_balloon,
         };
         let entry = match start {
             Start::Boot(entry) => entry,

@@ -10,6 +10,7 @@ use nestvm_protocol::{End, Entry, Event, Guest, HaltWatch, Node, Route, relay_in
 use nestvm_stats::smaps;
 use rustix::process::{Pid, Signal, kill_process};
 
+use super::api::Api;
 use super::counters::Counters;
 use super::devices;
 use super::loan::Loan;
@@ -101,6 +102,11 @@ impl Vm {
 
     pub fn prepared(&self) -> &PreparedVm {
         &self.prepared
+    }
+
+    /// Only a guest with a balloon has one.
+    pub fn api(&mut self) -> Result<Api> {
+        Api::connect(&self.prepared, &mut self.vmm)
     }
 
     pub fn counters(&self) -> Counters {

@@ -5,8 +5,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use nestvm_protocol::Switches;
+use nestvm_protocol::{Guest, Pages, Switches};
 use nestvm_stats::debugfs;
+
+use super::pages;
 
 const PARAMETERS: &str = "/sys/module/kvm_arm/parameters";
 
@@ -18,11 +20,13 @@ pub fn kernel_has_series() -> bool {
 #[derive(Clone, Default)]
 pub struct Switchboard {
     files: Vec<(String, PathBuf)>,
+    /// The size of this level's folios then follows the switches.
+    has_small_pages: bool,
 }
 
 impl Switchboard {
-    /// The switches of the VM in process `pid`. The error says why there are none, and the cure.
-    pub fn of_vm(pid: u32) -> Result<Self> {
+    /// The switches of `guest`, in process `pid`. The error says why there are none, and the cure.
+    pub fn of_vm(pid: u32, guest: &Guest) -> Result<Self> {
         let options = fs::read_dir(debugfs::vm_directory(pid)?.join("nested_opts"))
             .ok()
             .context("its kernel lacks the nestvm series")?;
@@ -34,7 +38,10 @@ impl Switchboard {
             let opened = fs::File::options().write(true).open(path);
             opened.context("it may not write to debugfs; turn kernel lockdown off")?;
         }
-        Ok(Self { files })
+        Ok(Self {
+            files,
+            has_small_pages: guest.machine.config.pages == Pages::Small,
+        })
     }
 
     /// The same switches as every later VM of this level starts with them.
@@ -45,6 +52,7 @@ impl Switchboard {
         };
         Self {
             files: self.names().into_iter().map(parameter).collect(),
+            ..*self
         }
     }
 
@@ -54,6 +62,9 @@ impl Switchboard {
 
     /// Turns the switches in `on` on, and all others off.
     pub fn set(&self, on: &Switches) -> Result<()> {
+        if self.has_small_pages {
+            pages::use_folios_with(Some(on));
+        }
         self.files.iter().try_for_each(|(name, path)| {
             fs::write(path, if on.contains(name) { "Y" } else { "N" })
                 .with_context(|| format!("cannot set {}", path.display()))

@@ -17,12 +17,13 @@ use crate::cache::Cache;
 use crate::debian::{Suite, arm64_packages};
 
 /// A name that a kernel lacks is built in, or not needed by it.
-const LEVEL_MODULES: [&str; 10] = [
+const LEVEL_MODULES: [&str; 11] = [
     "virtio_pci",
     "virtio_mmio",
     "virtio_console",
     "virtio_blk",
     "virtio_net",
+    "virtio_balloon",
     "vmw_vsock_virtio_transport",
     "tun",
     "vhost_net",

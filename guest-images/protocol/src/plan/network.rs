@@ -30,6 +30,12 @@ impl Network {
         self.address(u8::try_from(100 + level).unwrap_or(u8::MAX))
     }
 
+    /// That of another guest of the same hypervisor, by its place among them.
+    pub fn for_guest(mut self, place: u8) -> Self {
+        self.prefix[2] = self.prefix[2].wrapping_add(place);
+        self
+    }
+
     pub fn contains(self, address: Ipv4Addr) -> bool {
         address.octets().starts_with(&self.prefix)
     }

@@ -25,7 +25,7 @@ pub struct Node {
     pub devices: Vec<Device>,
     pub client: Option<Client>,
     pub reports: Reports,
-    /// Work goes to the first.
+    /// A request for work goes to each that has a worker, or else to the first.
     pub guests: Vec<Guest>,
 }
 
@@ -35,7 +35,7 @@ pub enum Role {
     Forward,
     /// Runs commands and workloads.
     Work(Worker),
-    /// Boots, saves or restores its guest again and again, and measures that.
+    /// Starts its guests again and again, and measures what happens to them.
     TimeGuest,
     /// The guest of `TimeGuest` at its first boot, which only warms up.
     WarmUp,
@@ -50,6 +50,8 @@ pub struct Worker {
     pub env: CommandEnv,
     /// Requests for sessions, the clock or a debugger may arrive at any time.
     pub accepts_sessions: bool,
+    /// Its hypervisor has other guests that do the same work.
+    pub has_peers: bool,
     pub installer: Option<Installer>,
     pub application: Option<Application>,
 }
@@ -91,6 +93,8 @@ pub struct Guest {
     /// Every guest has vsock, for the link to its agent.
     pub vsock: Vhost,
     pub steal_time: bool,
+    /// Its VMM then also serves the API.
+    pub has_balloon: bool,
     /// What its parent switches on for it. `None` keeps the kernel's defaults.
     pub switches: Option<Switches>,
     /// What its parent runs for it.

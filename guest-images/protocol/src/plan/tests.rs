@@ -63,6 +63,7 @@ fn chain(level: usize, el2s: &[El2], sve_vl: SveLength) -> Node {
         },
         vsock: Vhost::Preferred,
         steal_time: false,
+        has_balloon: false,
         switches: None,
         servers: Vec::new(),
         node: chain(level + 1, &el2s[1..], sve_vl),

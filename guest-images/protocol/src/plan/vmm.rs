@@ -24,7 +24,9 @@ pub struct VmmTraits {
     /// Otherwise it leaves vsock to the kernel.
     pub serves_vsock: bool,
     pub can_bypass_cache: bool,
-    /// The snapshot workloads need it.
+    /// Otherwise it always asks for huge pages.
+    pub can_choose_pages: bool,
+    /// Snapshots and balloons need it.
     pub has_firecracker_api: bool,
     pub sve: SveChoice,
 }
@@ -61,6 +63,7 @@ impl VmmKind {
                 has_virtio_mmio: true,
                 serves_vsock: true,
                 can_bypass_cache: true,
+                can_choose_pages: true,
                 has_firecracker_api: true,
                 sve: SveChoice::Length,
             },
@@ -74,6 +77,7 @@ impl VmmKind {
                 has_virtio_mmio: true,
                 serves_vsock: false,
                 can_bypass_cache: true,
+                can_choose_pages: false,
                 has_firecracker_api: false,
                 sve: SveChoice::Length,
             },
@@ -84,6 +88,7 @@ impl VmmKind {
                 has_virtio_mmio: true,
                 serves_vsock: true,
                 can_bypass_cache: false,
+                can_choose_pages: true,
                 has_firecracker_api: true,
                 sve: SveChoice::OnOrOff,
             },
@@ -94,6 +99,7 @@ impl VmmKind {
                 has_virtio_mmio: false,
                 serves_vsock: true,
                 can_bypass_cache: true,
+                can_choose_pages: true,
                 has_firecracker_api: false,
                 sve: SveChoice::None,
             },

@@ -13,7 +13,7 @@ use kvm_bindings::{
     kvm_vcpu_init, user_pt_regs,
 };
 use kvm_ioctls::{DeviceFd, Kvm, VcpuExit, VcpuFd, VmFd};
-use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous};
 
 use crate::hypervisor::{HCR, NESTED_PSTATE, RAM, SERIAL, VTCR};
 
@@ -25,7 +25,7 @@ const RAM_BYTES: usize = 16 << 20;
 const VECTORS: u64 = RAM;
 const CODE: u64 = RAM + PAGE;
 pub const STAGE_2: u64 = RAM + 4 * PAGE;
-const BLOCKS: u64 = RAM + 5 * PAGE;
+pub const BLOCKS: u64 = RAM + 5 * PAGE;
 
 pub const fn system_register(op1: u64, crn: u64, crm: u64, op2: u64) -> u64 {
     let encoding = 3 << 14 | op1 << 11 | crn << 7 | crm << 3 | op2;
@@ -38,12 +38,29 @@ const fn core_register(offset: usize) -> u64 {
 
 pub const HCR_EL2: u64 = system_register(4, 1, 1, 0);
 pub const VTTBR_EL2: u64 = system_register(4, 2, 1, 0);
-const VTCR_EL2: u64 = system_register(4, 2, 1, 2);
+pub const VTCR_EL2: u64 = system_register(4, 2, 1, 2);
 const VBAR_EL2: u64 = system_register(4, 12, 0, 0);
 const X0: u64 = core_register(0);
 const X9: u64 = core_register(9 * 8);
 const PC: u64 = core_register(offset_of!(user_pt_regs, pc));
 const PSTATE: u64 = core_register(offset_of!(user_pt_regs, pstate));
+
+/// The attributes of a page at stage 2 that allow everything.
+pub const ANY_ACCESS: u64 = 0x7ff;
+
+/// `ldr x0, [x0]`
+pub const LOAD: u32 = 0xf940_0000;
+/// `str x0, [x0]`
+pub const STORE: u32 = 0xf900_0000;
+pub const TLBI_IPAS2E1IS: u32 = 0xd50c_8020;
+pub const TLBI_VMALLS12E1IS: u32 = 0xd50c_83df;
+
+/// A block of the nested guest's, and two of its hypervisor's that can lie behind it.
+pub const WINDOW: u64 = RAM + BLOCK;
+pub const OLD: u64 = RAM + 2 * BLOCK;
+pub const NEW: u64 = RAM + 3 * BLOCK;
+/// A block for a check's own tables.
+pub const TABLES: u64 = RAM + 7 * BLOCK;
 
 /// `str x0, [x9]`
 const REPORT: u32 = 0xf900_0120;
@@ -81,6 +98,27 @@ impl Ram {
         unsafe { self.host_address(address).cast::<T>().write_volatile(value) };
     }
 
+    pub fn read(self, address: u64) -> u64 {
+        // SAFETY: as for `write`.
+        unsafe { self.host_address(address).cast::<u64>().read_volatile() }
+    }
+
+    /// Makes these pages resident, with `value` at the start of each.
+    pub fn fill(self, address: u64, pages: u64, value: u64) {
+        (0..pages).for_each(|page| self.write(address + page * PAGE, value));
+    }
+
+    pub fn advise(self, address: u64, bytes: u64, advice: MmapAdvise) -> Result<()> {
+        let start = NonNull::new(self.host_address(address).cast()).expect("it is mapped");
+        // SAFETY: the mapping holds no Rust value.
+        Ok(unsafe { madvise(start, bytes.try_into()?, advice) }?)
+    }
+
+    /// Frees one page, which then holds zeros.
+    pub fn discard(self, address: u64) -> Result<()> {
+        self.advise(address, PAGE, MmapAdvise::MADV_DONTNEED)
+    }
+
     fn write_code(self, address: u64, code: &[u32]) {
         let places = (address..).step_by(4);
         places
@@ -91,6 +129,11 @@ impl Ram {
     /// Has stage 2 lead the nested guest's block at `address` to `target`. No TLBI follows.
     pub fn map_block(self, address: u64, target: u64) {
         self.write(BLOCKS + (address - RAM) / BLOCK * 8, target | 0x7fd);
+    }
+
+    /// Likewise, to a table of pages.
+    pub fn map_table(self, address: u64, table: u64) {
+        self.write(BLOCKS + (address - RAM) / BLOCK * 8, table | 3);
     }
 }
 
@@ -211,6 +254,20 @@ impl Vcpu {
             self.set(id, value)?;
         }
         self.go_on()
+    }
+
+    /// The word at `address`, which must not fault to the hypervisor.
+    pub fn load(&mut self, level: Level, address: u64) -> Result<u64> {
+        match self.execute(level, &[LOAD], address)? {
+            Outcome::Done(value) => Ok(value),
+            Outcome::Exception(syndrome) => bail!("{address:#x} faults with {syndrome:#x}"),
+        }
+    }
+
+    /// Whether the access faults to the hypervisor, or a write goes to the VMM.
+    pub fn faults(&mut self, level: Level, access: u32, address: u64) -> Result<bool> {
+        let outcome = self.execute(level, &[access], address)?;
+        Ok(matches!(outcome, Outcome::Exception(_)))
     }
 
     pub fn go_on(&mut self) -> Result<Outcome> {

@@ -1,21 +1,43 @@
-//! Faults of KVM that the series fix. Each check ends with an error if its fault is there.
+//! Checks of the series on bare KVM. Each ends with an error if a fix or an optimisation is missing
+//! or wrong.
 
+mod around;
+mod counts;
 mod exceptions;
+mod held_page;
 mod interface;
 mod machine;
+mod pool;
 mod shadow;
+mod unmap;
 
 use anyhow::{Context, Result};
 
 type Check = fn() -> Result<()>;
 
-const CHECKS: [(&str, Check); 13] = [
+const CHECKS: &[(&str, Check)] = &[
     ("start-nested", shadow::start_nested),
     ("racing-tlbi", shadow::racing_tlbi),
     ("range-tlbi", shadow::range_tlbi),
     ("unsized-tlbi", shadow::unsized_tlbi),
     ("many-shadows", shadow::many_shadows),
     ("nested-writes", shadow::nested_writes),
+    ("stale-permissions", shadow::stale_permissions),
+    ("stale-blocks", shadow::stale_blocks),
+    ("bad-vtcr", shadow::bad_vtcr),
+    ("missing-tlbi", shadow::missing_tlbi),
+    ("around-resident", around::resident),
+    ("around-logged", around::logged),
+    ("around-slots", around::slots),
+    ("around-descriptors", around::descriptors),
+    ("around-resume", around::resume),
+    ("around-racing-tlbi", around::racing_tlbi),
+    ("exact-tlbi", unmap::exact_tlbi),
+    ("removed-block", unmap::removed_block),
+    ("one-page", unmap::one_page),
+    ("aliases", unmap::aliases),
+    ("pool-grows", pool::grows),
+    ("pool-at-its-limit", pool::at_its_limit),
     ("aarch32", exceptions::aarch32),
     ("forwarding", exceptions::forwarding),
     ("serror", exceptions::serror),

@@ -1,42 +1,32 @@
 //! The shadow stage 2, which a guest hypervisor sees as its guest's TLB.
 
-use std::fs::File;
-use std::io::Read;
-use std::os::fd::{AsRawFd, FromRawFd};
 use std::thread;
+use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use kvm_bindings::KVM_MEM_LOG_DIRTY_PAGES;
-use nix::errno::Errno;
+use nix::sys::mman::MmapAdvise;
 
+use super::held_page::HeldPage;
 use super::machine::Level::{Hypervisor, Nested};
-use super::machine::{BLOCK, Machine, Outcome, PAGE, Ram, STAGE_2, VTTBR_EL2, Vcpu};
-use crate::hypervisor::RAM;
+use super::machine::{
+    ANY_ACCESS, BLOCK, BLOCKS, LOAD, Machine, NEW, OLD, Outcome, PAGE, STAGE_2, STORE, TABLES,
+    TLBI_IPAS2E1IS, VTCR_EL2, VTTBR_EL2, Vcpu, WINDOW,
+};
+use crate::hypervisor::{RAM, VTCR};
 
-/// A block of the nested guest's, and two of its hypervisor's that can lie behind it.
-const WINDOW: u64 = RAM + BLOCK;
-const OLD: u64 = RAM + 2 * BLOCK;
-const NEW: u64 = RAM + 3 * BLOCK;
-
-/// `ldr x0, [x0]`
-const LOAD: u32 = 0xf940_0000;
-/// `str x0, [x0]`
-const STORE: u32 = 0xf900_0000;
-const TLBI_IPAS2E1IS: u32 = 0xd50c_8020;
 const TLBI_RIPAS2E1IS: u32 = 0xd50c_8040;
 
 /// Only `NEW` holds anything but zeros, and the window leads to `OLD`.
 fn machine() -> Result<Machine> {
     let machine = Machine::new(0)?;
-    (0..8).for_each(|page| machine.ram.write(NEW + page * PAGE, 1_u64));
+    machine.ram.fill(NEW, 8, 1);
     machine.ram.map_block(WINDOW, OLD);
     Ok(machine)
 }
 
 fn sees_new(vcpu: &mut Vcpu, address: u64) -> Result<bool> {
-    let outcome = vcpu.execute(Nested, &[LOAD], address)?;
-    ensure!(matches!(outcome, Outcome::Done(_)), "{outcome:x?}");
-    Ok(outcome == Outcome::Done(1))
+    Ok(vcpu.load(Nested, address)? == 1)
 }
 
 /// Or the fault that [`start_nested`] looks for would hide the one at hand.
@@ -66,12 +56,12 @@ pub fn racing_tlbi() -> Result<()> {
         ..
     } = machine()?;
     start_as_hypervisor(&mut reader)?;
-    let mut faults = hold_faults(ram, OLD)?;
+    let mut page = HeldPage::new(ram, OLD)?;
     let reader = thread::spawn(move || sees_new(&mut reader, WINDOW));
-    faults.read_exact(&mut [0; 32])?;
+    page.await_use()?;
     ram.map_block(WINDOW, NEW);
     hypervisor.execute(Hypervisor, &[TLBI_IPAS2E1IS], WINDOW / PAGE)?;
-    drop(faults);
+    drop(page);
     let has_retried = reader.join().expect("it does not panic")?;
     ensure!(
         has_retried,
@@ -80,23 +70,79 @@ pub fn racing_tlbi() -> Result<()> {
     Ok(())
 }
 
-/// Until the userfaultfd that this returns is closed, a fault on the page at `address` waits.
-fn hold_faults(ram: Ram, address: u64) -> Result<File> {
-    const UFFDIO_API: u64 = 0xc018_aa3f;
-    const UFFDIO_REGISTER: u64 = 0xc020_aa00;
-    // SAFETY: the call takes only flags.
-    let number = Errno::result(unsafe { libc::syscall(libc::SYS_userfaultfd, 0) })?;
-    // SAFETY: the descriptor is new, and nothing else owns it.
-    let faults = unsafe { File::from_raw_fd(number.try_into()?) };
-    let missing_page = [ram.host_address(address) as u64, PAGE, 1, 0];
-    for (request, mut words) in [
-        (UFFDIO_API, [0xaa, 0, 0, 0]),
-        (UFFDIO_REGISTER, missing_page),
-    ] {
-        // SAFETY: neither request's structure is longer than these words.
-        Errno::result(unsafe { libc::ioctl(faults.as_raw_fd(), request, &raw mut words) })?;
+/// The host maps a page that has only been read to its own page of zeros, read-only.
+pub fn stale_permissions() -> Result<()> {
+    let Machine {
+        ram,
+        vcpus: [mut vcpu, _],
+        ..
+    } = machine()?;
+    start_as_hypervisor(&mut vcpu)?;
+    ensure!(!sees_new(&mut vcpu, WINDOW)?);
+    ram.map_block(WINDOW, NEW);
+    vcpu.execute(Nested, &[STORE], WINDOW)?;
+    ensure!(
+        (ram.read(OLD), ram.read(NEW)) == (0, WINDOW),
+        "the guest wrote to a page that the host had mapped read-only"
+    );
+    Ok(())
+}
+
+/// Each gives the hypervisor a translation fault at level 0, and leaves it running.
+pub fn bad_vtcr() -> Result<()> {
+    const T0SZ: u64 = 0x3f;
+    const SL0: u64 = 3 << 6;
+    const STARTS_AT_LEVEL_0: u64 = 2 << 6;
+    const FAULT_STATUS: u64 = 0x3f;
+    const TRANSLATION_FAULT_AT_LEVEL_0: u64 = 4;
+    for vtcr in [VTCR & !SL0 | STARTS_AT_LEVEL_0, VTCR & !T0SZ, VTCR | T0SZ] {
+        let [mut vcpu, _] = machine()?.vcpus;
+        vcpu.set(VTCR_EL2, vtcr)?;
+        let Outcome::Exception(syndrome) = vcpu.execute(Nested, &[LOAD], WINDOW)? else {
+            bail!("the walk succeeds with {vtcr:#x}");
+        };
+        ensure!(
+            syndrome & FAULT_STATUS == TRANSLATION_FAULT_AT_LEVEL_0,
+            "{vtcr:#x} gives the syndrome {syndrome:#x}"
+        );
     }
-    Ok(faults)
+    Ok(())
+}
+
+/// Blocks are split without a TLBI, so permission faults need new tables. KVM warns if it has none.
+pub fn stale_blocks() -> Result<()> {
+    const READ_ONLY_BLOCK: u64 = 0x77d;
+    let Machine {
+        ram,
+        vcpus: [mut vcpu, _],
+        ..
+    } = Machine::new(0)?;
+    ram.advise(OLD, BLOCK, MmapAdvise::MADV_HUGEPAGE)?;
+    ram.fill(OLD, 1, 0);
+    ram.write(TABLES, OLD | ANY_ACCESS);
+    for block in 1..64 {
+        ram.write(BLOCKS + block * 8, OLD | READ_ONLY_BLOCK);
+        vcpu.load(Nested, RAM + block * BLOCK)?;
+    }
+    for address in (1..64).map(|block| RAM + block * BLOCK) {
+        ram.map_table(address, TABLES);
+        vcpu.execute(Nested, &[STORE], address)?;
+        ensure!(ram.read(OLD) == address, "a write is lost");
+    }
+    Ok(())
+}
+
+/// Not a fault of KVM's, but one that `shadow_check_ms` must warn of.
+pub fn missing_tlbi() -> Result<()> {
+    let Machine {
+        ram,
+        vcpus: [mut vcpu, _],
+        ..
+    } = machine()?;
+    sees_new(&mut vcpu, WINDOW)?;
+    ram.map_block(WINDOW, NEW);
+    thread::sleep(Duration::from_millis(50));
+    sees_new(&mut vcpu, WINDOW).map(drop)
 }
 
 pub fn range_tlbi() -> Result<()> {

@@ -1,17 +1,21 @@
 //! Workloads that are one call into the deepest level's own kernel.
 
 use std::num::NonZero;
-use std::os::unix::process::parent_id;
+use std::os::unix::process::{CommandExt, parent_id};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use memmap2::{Advice, MmapMut};
 
 use super::{Operation, VectorUse, Work};
+use crate::init::kernel_log;
 use crate::measure::op_times::OpTimes;
 
 /// Long enough for an L2 to go idle, and for its hypervisor to stop polling.
 const SLEEP: Duration = Duration::from_millis(1);
+/// What a kernel and the agent use and free again as they start, beyond what the log tells of.
+const FREED_QUIETLY_KIB: usize = 4 << 10;
 
 pub struct SystemCall {
     parent: u32,
@@ -28,6 +32,25 @@ impl SystemCall {
 impl Operation for SystemCall {
     fn operate(&mut self) -> Result<()> {
         ensure!(parent_id() == self.parent, "getppid changed its answer");
+        Ok(())
+    }
+}
+
+pub struct ForkAndExec(Command);
+
+impl ForkAndExec {
+    pub fn new() -> Self {
+        let mut command = Command::new("/bin/true");
+        // SAFETY: the closure does nothing. Its presence makes the library fork, and not `vfork`.
+        unsafe { command.pre_exec(|| Ok(())) };
+        Self(command)
+    }
+}
+
+impl Operation for ForkAndExec {
+    fn operate(&mut self) -> Result<()> {
+        let status = self.0.status().context("cannot run /bin/true")?;
+        ensure!(status.success(), "/bin/true ended with {status}");
         Ok(())
     }
 }
@@ -55,16 +78,29 @@ impl Operation for Sleep {
 pub struct FirstTouch {
     memory: MmapMut,
     touched: usize,
+    /// Takes up the free pages that the guest has used before.
+    _used_before: MmapMut,
 }
 
 impl FirstTouch {
     pub fn map(pages: u64) -> Result<Self> {
-        let bytes = usize::try_from(pages)? * rustix::param::page_size();
-        let memory = MmapMut::map_anon(bytes)
-            .with_context(|| format!("cannot map {pages} pages; lower --ops or raise --memory"))?;
-        // A kernel without huge pages refuses the advice, and has no need of it.
-        let _ = memory.advise(Advice::NoHugePage);
-        Ok(Self { memory, touched: 0 })
+        let map = |pages: usize| {
+            let memory =
+                MmapMut::map_anon(pages * rustix::param::page_size()).with_context(|| {
+                    format!("cannot map {pages} pages; lower --ops or raise --memory")
+                })?;
+            // A kernel without huge pages refuses the advice, and has no need of it.
+            let _ = memory.advise(Advice::NoHugePage);
+            anyhow::Ok(memory)
+        };
+        let page = rustix::param::page_size();
+        let mut used_before = map((freed_since_boot_kib()? << 10) / page)?;
+        (used_before.iter_mut().step_by(page)).for_each(|byte| *byte = 1);
+        Ok(Self {
+            memory: map(pages.try_into()?)?,
+            touched: 0,
+            _used_before: std::hint::black_box(used_before),
+        })
     }
 
     /// The first word of each page.
@@ -73,6 +109,23 @@ impl FirstTouch {
         let per_page = rustix::param::page_size() / size_of::<usize>();
         (1..).zip(words.iter_mut().step_by(per_page))
     }
+}
+
+/// Generously. Linux hands those pages out first, and the hypervisor has them already.
+fn freed_since_boot_kib() -> Result<usize> {
+    let (mut log, mut kib) = (kernel_log::open()?, FREED_QUIETLY_KIB);
+    while let Some(record) = kernel_log::next_record(&mut log)? {
+        // As in "Freeing initrd memory: 7172K".
+        let size = (record.text.strip_prefix("Freeing ")).and_then(|it| {
+            it.rsplit_once(' ')?
+                .1
+                .strip_suffix('K')?
+                .parse::<usize>()
+                .ok()
+        });
+        kib += size.unwrap_or(0) * 5 / 4;
+    }
+    Ok(kib)
 }
 
 impl Work for FirstTouch {

@@ -47,6 +47,7 @@ pub fn open(job: &Job, this: &Assignment) -> Result<Box<dyn Work>> {
         Driver::SystemCall => Box::new(kernel::SystemCall::new()),
         Driver::PingPong(placement) => Box::new(PingPong::start(placement, job.fp)?),
         Driver::Messaging => Box::new(messaging::Group::start(job.fp)?),
+        Driver::ForkAndExec => Box::new(kernel::ForkAndExec::new()),
         Driver::Sleep => Box::new(kernel::Sleep::new()?),
         Driver::FirstTouch => {
             let pages = job.warm_up.most_ops() + job.length.most_ops();

@@ -1,9 +1,10 @@
-//! `ctxsw` and `ipi`: two processes pass a counter back and forth through pipes.
+//! `ctxsw`, `ipi` and `ipi-sleep`: two processes pass a counter back and forth through pipes.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use nestvm_protocol::{Entry, FpUse, Placement};
@@ -11,12 +12,17 @@ use rustix::process::Pid;
 
 use super::pinned::{Pinned, pin};
 use super::{Operation, VectorUse};
+use crate::measure::pace::spin_until;
+
+/// Four times as long as a hypervisor polls.
+const PARTNERS_SLEEP: Duration = Duration::from_millis(2);
 
 pub struct PingPong {
     partner: Child,
     to_partner: io::PipeWriter,
     from_partner: io::PipeReader,
     counter: u8,
+    lets_partner_sleep: bool,
     _pinned: Pinned,
 }
 
@@ -33,11 +39,12 @@ impl PingPong {
             to_partner,
             from_partner,
             counter: 0,
+            lets_partner_sleep: placement == Placement::SleepingCpu,
             _pinned: Pinned::to(0)?,
         };
         let partners_cpu = match placement {
             Placement::OneCpu => 0,
-            Placement::TwoCpus => 1,
+            Placement::TwoCpus | Placement::SleepingCpu => 1,
         };
         pin(Some(Pid::from_child(&game.partner)), partners_cpu)?;
         Ok(game)
@@ -46,6 +53,9 @@ impl PingPong {
 
 impl Operation for PingPong {
     fn operate(&mut self) -> Result<()> {
+        if self.lets_partner_sleep {
+            spin_until(Instant::now() + PARTNERS_SLEEP);
+        }
         let mut answer = [0];
         self.to_partner.write_all(&[self.counter])?;
         self.from_partner.read_exact(&mut answer)?;

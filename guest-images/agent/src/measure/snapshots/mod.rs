@@ -1,157 +1,119 @@
-//! The snapshot workloads. They use only Firecracker's API, so both VMMs get the same requests.
+//! Saves and restores a probe. Only Firecracker's API is used, so both VMMs get the same requests.
 
-mod api;
 pub mod pager;
-pub mod probe;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::process::{Child, Command};
-use std::time::Duration;
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use nestvm_protocol::{Entry, MemoryBackend};
+use nestvm_protocol::MemoryBackend;
 use serde_json::json;
 
-use super::boot;
-use crate::vm::{PreparedVm, Start};
-use api::Api;
+use super::probe::{self, Probe, Question};
+use crate::vm::{Api, PreparedVm, Start};
 use pager::Pager;
-use probe::Question;
 
 // In the VM's directory.
 const STATE: &str = "state";
 const MEMORY: &str = "memory";
 const PAGER_SOCKET: &str = "pager";
 
-/// For what a kernel goes on doing after it has started `init`.
-const SETTLING: Duration = Duration::from_millis(200);
-
-/// A booted guest that answers questions.
-struct Guest<'a> {
-    vm: &'a PreparedVm,
-    vmm: Child,
-    api: Api,
+fn save(guest: &mut Probe, kind: &str) -> Result<()> {
+    let body = json!({"snapshot_type": kind, "snapshot_path": STATE, "mem_file_path": MEMORY});
+    guest.api.send("PUT /snapshot/create", &body)
 }
 
-impl<'a> Guest<'a> {
-    fn boot(vm: &'a PreparedVm, is_tracked: bool) -> Result<Self> {
-        let entry = Entry::SnapshotProbe;
-        let mut command = vm.command(Start::WithApi { entry, is_tracked })?;
-        let mut vmm = boot::start(vm, &mut command)?;
-        let api = Api::connect(vm, &mut vmm)?;
-        probe::ask(vm, Question::Count)?;
-        std::thread::sleep(SETTLING);
-        Ok(Self { vm, vmm, api })
-    }
-
-    fn set_state(&mut self, state: &str) -> Result<()> {
-        self.api.send("PATCH /vm", &json!({"state": state}))
-    }
-
-    fn save(&mut self, kind: &str) -> Result<()> {
-        let body = json!({"snapshot_type": kind, "snapshot_path": STATE, "mem_file_path": MEMORY});
-        self.api.send("PUT /snapshot/create", &body)
-    }
+/// Ends the guest, and leaves a full snapshot of it.
+pub fn take_base(mut guest: Probe) -> Result<()> {
+    guest.set_state("Paused")?;
+    save(&mut guest, "Full")?;
+    guest.end()
 }
 
-fn remove_snapshot(vm: &PreparedVm) -> Result<()> {
+pub fn remove(vm: &PreparedVm) -> Result<()> {
     [STATE, MEMORY]
         .iter()
         .try_for_each(|name| Ok(fs::remove_file(vm.path(name))?))
 }
 
-/// A full snapshot of a guest that has answered one question.
-pub struct Base<'a>(&'a PreparedVm);
-
-impl<'a> Base<'a> {
-    pub fn take(vm: &'a PreparedVm) -> Result<Self> {
-        let mut guest = Guest::boot(vm, false)?;
-        guest.set_state("Paused")?;
-        guest.save("Full")?;
-        vm.end(&mut guest.vmm)?;
-        Ok(Self(vm))
-    }
-
-    /// Does what a fleet would have done before it needs the guest.
-    pub fn prepare(&self, backend: MemoryBackend) -> Result<Restore<'a>> {
-        let vm = self.0;
-        let pager = (backend == MemoryBackend::Uffd)
-            .then(|| Pager::start(&vm.path(PAGER_SOCKET), &vm.path(MEMORY)));
-        Ok(Restore {
-            vm,
-            command: vm.command(Start::Empty)?,
-            pager: pager.transpose()?,
-        })
-    }
-}
-
-impl Drop for Base<'_> {
-    fn drop(&mut self) {
-        // The directory goes with the stack anyway.
-        let _ = remove_snapshot(self.0);
-    }
+/// The guest must be paused.
+pub fn save_diff(guest: &mut Probe) -> Result<()> {
+    save(guest, "Diff")
 }
 
 /// This must outlive the VMM that it starts.
 pub struct Restore<'a> {
     vm: &'a PreparedVm,
+    base: &'a PreparedVm,
     command: Command,
     pager: Option<Pager>,
 }
 
-impl Restore<'_> {
-    /// Returns at the guest's first answer.
-    pub fn run(&mut self) -> Result<Child> {
+impl<'a> Restore<'a> {
+    /// Does what a fleet would have done before it needs `vm` to be a clone of `base`.
+    pub fn prepare(
+        vm: &'a PreparedVm,
+        base: &'a PreparedVm,
+        backend: MemoryBackend,
+    ) -> Result<Self> {
+        let pager = (backend == MemoryBackend::Uffd)
+            .then(|| Pager::start(&vm.path(PAGER_SOCKET), &base.path(MEMORY)));
+        Ok(Self {
+            vm,
+            base,
+            command: vm.command(Start::Empty)?,
+            pager: pager.transpose()?,
+        })
+    }
+
+    /// Returns at the guest's first answer. It had answered `questions` when it was saved.
+    pub fn run(&mut self, questions: u8) -> Result<Probe<'a>> {
         let (kind, path) = match self.pager {
-            Some(_) => ("Uffd", PAGER_SOCKET),
-            None => ("File", MEMORY),
+            Some(_) => ("Uffd", PAGER_SOCKET.into()),
+            None => ("File", self.base.path(MEMORY)),
         };
         let load = json!({
-            "snapshot_path": STATE,
+            "snapshot_path": self.base.path(STATE),
             "mem_backend": {"backend_type": kind, "backend_path": path},
             // Neither a mapped file nor a handler gives any other.
             "huge_pages": "None",
             "resume_vm": true,
         });
+        let vm = self.vm;
         let mut vmm = self.command.spawn().context("cannot start the VMM")?;
-        Api::connect(self.vm, &mut vmm)?.send("PUT /snapshot/load", &load)?;
-        let count = probe::ask(self.vm, Question::Count)?;
+        let mut api = Api::connect(vm, &mut vmm)?;
+        api.send("PUT /snapshot/load", &load)?;
+        let mut guest = Probe { vm, vmm, api };
+        let count = guest.ask(Question::Count)?;
         ensure!(
-            count == 2,
-            "the restored guest counts {count} questions, not 2"
+            count == questions + 1,
+            "the restored guest counts {count} questions, not {}",
+            questions + 1
         );
-        Ok(vmm)
+        Ok(guest)
     }
 }
 
 /// A guest whose written pages are tracked.
-pub struct Writer<'a>(Guest<'a>);
+pub struct Writer<'a>(pub Probe<'a>);
 
 impl<'a> Writer<'a> {
     /// The first diff holds its boot, and the second its first use of the memory that it writes.
     pub fn start(vm: &'a PreparedVm) -> Result<Self> {
-        let mut this = Self(Guest::boot(vm, true)?);
+        let mut this = Self(Probe::boot(vm, true)?);
         for _ in 0..2 {
             this.write_and_pause()?;
-            this.save()?;
+            save_diff(&mut this.0)?;
             this.take_sizes()?;
         }
         Ok(this)
     }
 
-    pub fn pid(&self) -> u32 {
-        self.0.vmm.id()
-    }
-
     pub fn write_and_pause(&mut self) -> Result<()> {
         self.0.set_state("Resumed")?;
-        probe::ask(self.0.vm, Question::Write)?;
+        self.0.ask(Question::Write)?;
         self.0.set_state("Paused")
-    }
-
-    pub fn save(&mut self) -> Result<()> {
-        self.0.save("Diff")
     }
 
     /// Removes the last diff, and returns the bytes that its memory and its state took.
@@ -163,11 +125,7 @@ impl<'a> Writer<'a> {
             memory >= probe::WRITTEN_BYTES as u64,
             "the diff has only {memory} bytes"
         );
-        remove_snapshot(vm)?;
+        remove(vm)?;
         Ok([memory, state])
-    }
-
-    pub fn end(mut self) -> Result<()> {
-        self.0.vm.end(&mut self.0.vmm)
     }
 }

@@ -1,4 +1,4 @@
-//! A page-fault handler that copies each page from a memory file when it is first touched.
+//! A page-fault handler that copies from a memory file what is around each page that is first touched.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -17,6 +17,9 @@ use rustix::event::{PollFd, PollFlags, poll};
 use serde::Deserialize;
 use vmm_sys_util::ioctl::ioctl_with_mut_ref;
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
+
+/// As much as KVM's `fault_around` maps for one fault.
+const WINDOW_BYTES: u64 = 64 << 10;
 
 /// The handler's process, which serves one VMM.
 pub struct Pager {
@@ -117,18 +120,32 @@ fn fill(faults: &File, regions: &[Region], memory: &[u8], address: u64) -> Resul
         .iter()
         .find(holds)
         .context("a fault lies outside RAM")?;
-    let (len, page) = (region.page_size, address - address % region.page_size);
-    let source = memory.as_ptr() as u64 + region.offset + (page - region.base_host_virt_addr);
-    let copy = uffdio_copy {
-        dst: page,
-        src: source,
-        len,
-        mode: 0,
-        copy: 0,
+    let base = region.base_host_virt_addr;
+    let around = |size: u64| {
+        let offset = (address - base) / size * size;
+        (base + offset, size.min(region.size - offset))
     };
-    // It fails if a removal is under way or the page has come since. The thread then tries again.
-    control(faults, UFFDIO_COPY, copy)
-        .or_else(|_| control(faults, UFFDIO_WAKE, uffdio_range { start: page, len }))
+    let copy = |(dst, len)| {
+        let src = memory.as_ptr() as u64 + region.offset + (dst - base);
+        let (mode, copy) = (0, 0);
+        control(
+            faults,
+            UFFDIO_COPY,
+            uffdio_copy {
+                dst,
+                src,
+                len,
+                mode,
+                copy,
+            },
+        )
+    };
+    let (start, len) = around(region.page_size);
+    // A balloon may have taken a part of the window. The page alone fails if a removal is under way
+    // or it has come since, and the thread then tries again.
+    copy(around(region.page_size.max(WINDOW_BYTES)))
+        .or_else(|_| copy((start, len)))
+        .or_else(|_| control(faults, UFFDIO_WAKE, uffdio_range { start, len }))
 }
 
 fn control<T>(faults: &File, request: u32, mut argument: T) -> Result<()> {

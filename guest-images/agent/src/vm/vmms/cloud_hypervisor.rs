@@ -1,6 +1,6 @@
 //! Cloud Hypervisor.
 
-use nestvm_vmm::config::Drive;
+use nestvm_vmm::config::{Drive, HugePages};
 
 use super::invocation::{Boot, Invocation, on_or_off};
 use crate::vm::config::VSOCK_SOCKET;
@@ -11,7 +11,11 @@ pub fn invocation(boot: &Boot) -> Invocation {
     let mut words = Invocation::default();
     words.flags("--serial tty --console off");
     words.option("--cpus", format!("boot={}", machine.vcpu_count));
-    words.option("--memory", format!("size={}M,thp=on", machine.mem_size_mib));
+    let thp = on_or_off(machine.huge_pages == HugePages::Transparent);
+    words.option(
+        "--memory",
+        format!("size={}M,thp={thp}", machine.mem_size_mib),
+    );
     words.boot(config, ["--kernel", "--initramfs", "--cmdline"]);
     words.option("--vsock", format!("cid={guest_cid},socket={VSOCK_SOCKET}"));
     let disk = |drive: &Drive| {

@@ -32,5 +32,6 @@ fn file(config: &VmConfig) -> Value {
         "drives": Value::from_iter(config.drives.iter().map(drive)),
         "network-interfaces": Value::from_iter(config.network_interfaces.iter().map(interface)),
         "vsock": config.vsock,
+        "balloon": config.balloon,
     })
 }

@@ -1,4 +1,4 @@
-//! The same machine in the words of each VMM: equal processor features, huge pages, and the fastest
+//! The same machine in the words of each VMM: equal processor features and pages, and the fastest
 //! I/O path that each has for it.
 
 mod cloud_hypervisor;
