@@ -9,12 +9,37 @@ measurements() {
     local io='--workload blk-read,blk-write,blk-seq,net-rr,net-stream,vsock,vsock-stream,install,boot'
     local read='--depth 3 --workload blk-read --reach host'
     local applications='--workload redis,nginx,postgres,build --cpu neoverse-n2'
+    local n2='--cpu neoverse-n2' whose='--variant fp,fp/tuned,tuned' both='--vmm nestvm,firecracker=PATH'
     "$1" applications measure "$applications --reach host --io relay,direct --repeat 2"
     "$1" application-variants measure "$applications --depth 2 --vcpus 1 --variant fp,tuned"
     "$1" application-vmms measure "$applications --depth 2 --vcpus 1 --vmm qemu,firecracker=PATH"
     "$1" debootstrap measure \
         '--workload debootstrap --depth 1' \
-        '--workload debootstrap --depth 2 --variant fp,tuned'
+        '--workload debootstrap --depth 2 --variant fp,tuned' \
+        '--workload debootstrap --depth 2 --variant off' \
+        '--workload debootstrap --depth 3 --variant tuned'
+    "$1" sleeps measure \
+        "$n2 --workload timer --variant tuned-wfi_pass,tuned" \
+        "$n2 --workload ipi-sleep,fork --depth 1,2 --variant tuned-wfi_pass,tuned"
+    "$1" guests measure \
+        "$n2 --workload sandbox --depth 2 --guests 1,12,64" \
+        "$n2 --workload sandbox --depth 2 --guests 12 --variant tuned-shadow_pool" \
+        "$n2 --workload sandbox --depth 2 --guests 12 --vmm firecracker=PATH"
+    "$1" sandboxes measure \
+        "$n2 --workload sandbox --depth 2 $whose $both" \
+        "$n2 --workload sandbox --depth 1,3 $both" \
+        "$n2 --workload sandbox --depth 2 --pages huge"
+    "$1" first-touch measure \
+        "$n2 --workload pagefault --pages small --depth 1 --variant fp,tuned $both" \
+        "$n2 --workload pagefault --pages small --depth 2 $whose $both" \
+        "$n2 --workload pagefault --pages small --depth 3 $both"
+    "$1" disturbances measure \
+        "$n2 --workload balloon,reclaim,dirty --depth 2 --ops 4 $whose" \
+        "$n2 --workload balloon,reclaim,dirty --depth 2 --ops 4 --vmm firecracker=PATH" \
+        "$n2 --workload reclaim --depth 2 --ops 4 --memory 768M"
+    "$1" memory-switches measure \
+        "$n2 --workload sandbox --depth 2 --variant tuned,tuned-exact_tlbi,tuned-fault_around,tuned-shadow_around" \
+        "$n2 --workload reclaim --depth 2 --ops 4 --variant tuned,tuned-shadow_rmap"
     "$1" debian-config measure \
         '--depth 1,2 --workload mmio,blk-read --variant fp,tuned' \
         '--depth 1,2 --workload mmio,blk-read --variant fp,tuned --kernel 7.3-debian'

@@ -29,13 +29,15 @@ def against_firecracker($variant):
   | where({workload: "blk-read", depth: 3, $variant})
   | "\(one({vmm: "nestvm"}).ns / one({vmm: "firecracker"}).ns * 100 | round)%";
 
+def setting: "\(if .vmm == "nestvm" then "nestvm" else "Firecracker" end), `\(.variant)`";
+
 # A list of lines for a block, or a string for a figure inside a sentence.
 def content($name):
   if $name == "headline-applications" then
     runs(["applications"])
     | [by_rounds({"A Redis `GET`": "redis", "A 4 KiB page from nginx": "nginx", "A pgbench transaction": "postgres", "A `make -j2`": "build"})]
   elif $name == "applications" then block($name; by_rounds(map({key: "`\(.workload)`", value: .workload}) | from_entries))
-  elif $name == "application-variants" or $name == "debootstrap" then block($name; sort_by(.variant == "tuned") | table("`\(.variant)`"))
+  elif $name == "application-variants" or $name == "debootstrap" then block($name; sort_by(.variant != "off", .variant) | table("`\(.variant)`"))
   elif $name == "application-vmms" then
     method([$name]) + (runs(["application-variants", $name]) | where({variant: "tuned"}) | [table(.vmm_version | split(" (")[0])])
   elif $name == "debian-config" then block($name; table("\(.kernel), `\(.variant)`"))
@@ -60,6 +62,12 @@ def content($name):
           "N2, L1": {cpu: "neoverse-n2", depth: 1},
           "N2, L3 relayed": {cpu: "neoverse-n2", depth: 3, io: "relay"},
           "N2, L3 direct": {cpu: "neoverse-n2", depth: 3, io: "direct"} })]
+  elif $name == "headline-sandboxes" then
+    runs(["first-touch", "sandboxes"])
+    | where({depth: 2, vmm: "nestvm", pages: "small"})
+    | [grid("At L2, on N2";
+        {"The first touch of a page": {workload: "pagefault"}, "The life of a 64 MiB sandbox": {workload: "sandbox"}};
+        {"`fp`": {variant: "fp"}, "Only L1 `tuned`": {variant: "fp/tuned"}, "`tuned`": {variant: "tuned"}})]
   elif $name == "against-firecracker-tuned" then against_firecracker("tuned")
   elif $name == "against-firecracker-fp" then against_firecracker("fp")
 
@@ -74,6 +82,13 @@ def content($name):
   elif $name == "vmms" then method(["qemu", "firecracker"]) + (all_vmms | vmm_table("tuned"))
   elif $name == "upstream" then all_vmms | vmm_table("fp")
   elif $name == "snapshots" then block($name; table(.vmm_version))
+  elif $name == "sleeps" then block($name; table("`\(.variant)`"))
+  elif $name == "first-touch" then block($name; sort_by(.vmm != "nestvm", .variant) | table(setting))
+  elif $name == "sandboxes" then
+    block($name; sort_by(.depth, .pages != "small") | by_memory("L\(.depth), \(setting)" + if .pages == "huge" then ", huge pages" else "" end))
+  elif $name == "guests" then block($name; by_guests(setting))
+  elif $name == "disturbances" then block($name; sort_by(.workload) | by_memory("`\(.workload)`, \(setting), \(.memory)"))
+  elif $name == "memory-switches" then block($name; by_memory("`\(.workload)`, `\(.variant)`"))
   elif $name == "shares" then block($name; table("`--io \(.io)`"))
   elif $name == "idle" then block($name; idle)
   elif $name == "patch" then block($name; table(if .patch then "With" else "Without" end))

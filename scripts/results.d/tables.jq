@@ -77,6 +77,18 @@ def grid($corner; $rows; $columns):
     "|---|" + ($columns | map("--:|") | add),
     ($rows | to_entries[] | .value as $row | [.key, ($columns[] as $column | $runs | one($row + $column) | cell)] | line);
 
+# A row for each run, with what it costs in memory and in shadow page tables.
+def by_memory(heading):
+  (["", "Virtual µs (L0 traps)", "Resident MiB", "L0 flushes", "Dropped pages"] | line),
+  "|---|--:|--:|--:|--:|",
+  (.[] | [heading, cell, (.resident_kib / 1024, .flushes, .dropped | figure)] | line);
+
+# From runs of `sandbox` with `--guests`.
+def by_guests(heading):
+  (["", "Guests", "L0 traps for each", "Slowest guest, virtual ms", "Resident MiB of each", "Recycled shadows for each"] | line),
+  "|---|--:|--:|--:|--:|--:|",
+  (.[] | [heading, (.guests // 1 | tostring), (.traps, (.slowest_ns // .ns) / 1e6, .resident_kib / 1024, .recycled | figure)] | line);
+
 # From runs of `sleep`.
 def idle:
   (["Command", "L0's traps a second"] | line),
