@@ -49,6 +49,7 @@ pub fn logged() -> Result<()> {
         vm,
         ram,
         vcpus: [mut vcpu, _],
+        ..
     } = Machine::new(KVM_MEM_LOG_DIRTY_PAGES)?;
     ram.map_block(WINDOW, NEW);
     for (level, address, behind) in [(Hypervisor, OLD, OLD), (Nested, WINDOW, NEW)] {
@@ -68,6 +69,7 @@ pub fn slots() -> Result<()> {
         vm,
         ram,
         vcpus: [mut vcpu, _],
+        ..
     } = Machine::new(0)?;
     ram.fill(OLD, 16, 1);
     for (slot, flags, offset) in [(1, 0, 0), (2, KVM_MEM_READONLY, 2 * PAGE)] {

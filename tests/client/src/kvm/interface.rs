@@ -6,8 +6,9 @@ use kvm_bindings::{
     kvm_device_type_KVM_DEV_TYPE_ARM_VGIC_ITS,
 };
 
+use super::gic::{create_device, set_up};
 use super::machine::Level::Hypervisor;
-use super::machine::{HCR_EL2, Machine, create_device, set_up, system_register};
+use super::machine::{HCR_EL2, Machine, system_register};
 use crate::hypervisor::HCR;
 
 /// Of features that a VM with EL2 is not offered.

@@ -6,15 +6,13 @@ use std::ptr::NonNull;
 
 use anyhow::{Context, Result, bail};
 use kvm_bindings::{
-    KVM_ARM_VCPU_HAS_EL2, KVM_DEV_ARM_VGIC_CTRL_INIT, KVM_DEV_ARM_VGIC_GRP_ADDR,
-    KVM_DEV_ARM_VGIC_GRP_CTRL, KVM_REG_ARM_CORE, KVM_REG_ARM64, KVM_REG_ARM64_SYSREG,
-    KVM_REG_SIZE_U64, KVM_VGIC_V3_ADDR_TYPE_DIST, KVM_VGIC_V3_ADDR_TYPE_REDIST, kvm_create_device,
-    kvm_device_attr, kvm_device_type_KVM_DEV_TYPE_ARM_VGIC_V3, kvm_userspace_memory_region,
-    kvm_vcpu_init, user_pt_regs,
+    KVM_ARM_VCPU_HAS_EL2, KVM_REG_ARM_CORE, KVM_REG_ARM64, KVM_REG_ARM64_SYSREG, KVM_REG_SIZE_U64,
+    kvm_userspace_memory_region, kvm_vcpu_init, user_pt_regs,
 };
-use kvm_ioctls::{DeviceFd, Kvm, VcpuExit, VcpuFd, VmFd};
+use kvm_ioctls::{Kvm, VcpuExit, VcpuFd, VmFd};
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous};
 
+use super::gic::Gic;
 use crate::hypervisor::{HCR, NESTED_PSTATE, RAM, SERIAL, VTCR};
 
 pub const PAGE: u64 = 4 << 10;
@@ -32,18 +30,20 @@ pub const fn system_register(op1: u64, crn: u64, crm: u64, op2: u64) -> u64 {
     KVM_REG_ARM64 | KVM_REG_SIZE_U64 | KVM_REG_ARM64_SYSREG as u64 | encoding
 }
 
-const fn core_register(offset: usize) -> u64 {
+pub const fn core_register(offset: usize) -> u64 {
     KVM_REG_ARM64 | KVM_REG_SIZE_U64 | KVM_REG_ARM_CORE as u64 | (offset as u64 / 4)
+}
+
+pub const fn x(number: usize) -> u64 {
+    core_register(number * 8)
 }
 
 pub const HCR_EL2: u64 = system_register(4, 1, 1, 0);
 pub const VTTBR_EL2: u64 = system_register(4, 2, 1, 0);
 pub const VTCR_EL2: u64 = system_register(4, 2, 1, 2);
 const VBAR_EL2: u64 = system_register(4, 12, 0, 0);
-const X0: u64 = core_register(0);
-const X9: u64 = core_register(9 * 8);
-const PC: u64 = core_register(offset_of!(user_pt_regs, pc));
-const PSTATE: u64 = core_register(offset_of!(user_pt_regs, pstate));
+pub const PC: u64 = core_register(offset_of!(user_pt_regs, pc));
+pub const PSTATE: u64 = core_register(offset_of!(user_pt_regs, pstate));
 
 /// The attributes of a page at stage 2 that allow everything.
 pub const ANY_ACCESS: u64 = 0x7ff;
@@ -88,6 +88,27 @@ pub struct Ram(NonNull<u8>);
 unsafe impl Send for Ram {}
 
 impl Ram {
+    pub fn new() -> Result<Self> {
+        let length = NonZeroUsize::new(RAM_BYTES).expect("it is not zero");
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: the kernel chooses the address, so no mapping is replaced.
+        let start = unsafe { mmap_anonymous(None, length, access, MapFlags::MAP_PRIVATE) }?;
+        Ok(Self(start.cast()))
+    }
+
+    /// Makes this the VM's slot 0.
+    pub fn give_to(self, vm: &VmFd, flags: u32) -> Result<()> {
+        let slot = kvm_userspace_memory_region {
+            slot: 0,
+            flags,
+            guest_phys_addr: RAM,
+            memory_size: RAM_BYTES as u64,
+            userspace_addr: self.host_address(RAM) as u64,
+        };
+        // SAFETY: the mapping has that size, and is never freed.
+        Ok(unsafe { vm.set_user_memory_region(slot) }?)
+    }
+
     pub fn host_address(self, address: u64) -> *mut u8 {
         let offset = usize::try_from(address - RAM).ok();
         (self.0.as_ptr()).wrapping_add(offset.filter(|it| *it < RAM_BYTES).expect("it is RAM"))
@@ -141,80 +162,42 @@ pub struct Machine {
     pub vm: VmFd,
     pub ram: Ram,
     pub vcpus: [Vcpu; 2],
+    pub gic: Gic,
 }
 
 impl Machine {
     /// `flags` are those of its RAM's slot, which is slot 0.
     pub fn new(flags: u32) -> Result<Self> {
         let vm = Kvm::new()?.create_vm()?;
-        let length = NonZeroUsize::new(RAM_BYTES).expect("it is not zero");
-        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
-        // SAFETY: the kernel chooses the address, so no mapping is replaced.
-        let ram =
-            Ram(unsafe { mmap_anonymous(None, length, access, MapFlags::MAP_PRIVATE) }?.cast());
-        let slot = kvm_userspace_memory_region {
-            slot: 0,
-            flags,
-            guest_phys_addr: RAM,
-            memory_size: RAM_BYTES as u64,
-            userspace_addr: ram.host_address(RAM) as u64,
-        };
-        // SAFETY: the mapping has that size, and is never freed.
-        unsafe { vm.set_user_memory_region(slot) }?;
+        let ram = Ram::new()?;
+        ram.give_to(&vm, flags)?;
         (0..16).for_each(|index| ram.write_code(VECTORS + index * 0x80, &REPORT_EXCEPTION));
         // The devices' GiB, and a table for that of the RAM.
         ram.write(STAGE_2 + 8, 0x4000_04c1_u64);
         ram.write(STAGE_2 + 16, BLOCKS | 3);
         ram.map_block(RAM, RAM);
 
-        let vcpus = [Vcpu::new(&vm, ram, 0)?, Vcpu::new(&vm, ram, 1)?];
-        let gic = create_device(&vm, kvm_device_type_KVM_DEV_TYPE_ARM_VGIC_V3)?;
-        set_up(
-            &gic,
-            &[
-                (KVM_VGIC_V3_ADDR_TYPE_DIST, 0),
-                (KVM_VGIC_V3_ADDR_TYPE_REDIST, 1 << 16),
-            ],
-        )
-        .context("cannot create the GIC")?;
+        let create = |index| Vcpu::new(&vm, ram, index, 1 << KVM_ARM_VCPU_HAS_EL2);
+        let vcpus = [create(0)?, create(1)?];
+        let gic = Gic::new(&vm).context("cannot create the GIC")?;
         for vcpu in &vcpus {
             for (id, value) in [
                 (HCR_EL2, HCR),
                 (VTCR_EL2, VTCR),
                 (VTTBR_EL2, STAGE_2),
                 (VBAR_EL2, VECTORS),
-                (X9, SERIAL),
+                (x(9), SERIAL),
             ] {
                 vcpu.set(id, value)?;
             }
         }
-        Ok(Self { vm, ram, vcpus })
+        Ok(Self {
+            vm,
+            ram,
+            vcpus,
+            gic,
+        })
     }
-}
-
-pub fn create_device(vm: &VmFd, type_: u32) -> Result<DeviceFd> {
-    Ok(vm.create_device(&mut kvm_create_device {
-        type_,
-        ..Default::default()
-    })?)
-}
-
-/// Gives a part of the GIC its addresses, and initialises it.
-pub fn set_up(device: &DeviceFd, addresses: &[(u32, u64)]) -> Result<()> {
-    let addresses = addresses
-        .iter()
-        .map(|(name, value)| (KVM_DEV_ARM_VGIC_GRP_ADDR, *name, *value));
-    for (group, name, value) in
-        addresses.chain([(KVM_DEV_ARM_VGIC_GRP_CTRL, KVM_DEV_ARM_VGIC_CTRL_INIT, 0)])
-    {
-        device.set_device_attr(&kvm_device_attr {
-            flags: 0,
-            group,
-            attr: name.into(),
-            addr: &raw const value as u64,
-        })?;
-    }
-    Ok(())
 }
 
 pub struct Vcpu {
@@ -224,10 +207,10 @@ pub struct Vcpu {
 }
 
 impl Vcpu {
-    fn new(vm: &VmFd, ram: Ram, index: u64) -> Result<Self> {
+    pub fn new(vm: &VmFd, ram: Ram, index: u64, features: u32) -> Result<Self> {
         let (fd, mut init) = (vm.create_vcpu(index)?, kvm_vcpu_init::default());
         vm.get_preferred_target(&mut init)?;
-        init.features[0] = 1 << KVM_ARM_VCPU_HAS_EL2;
+        init.features[0] = features;
         fd.vcpu_init(&init)?;
         let code = CODE + index * PAGE;
         Ok(Self { fd, ram, code })
@@ -250,7 +233,7 @@ impl Vcpu {
             Level::Hypervisor => NESTED_PSTATE + 4,
             Level::Nested => NESTED_PSTATE,
         };
-        for (id, value) in [(PSTATE, state), (PC, self.code), (X0, x0)] {
+        for (id, value) in [(PSTATE, state), (PC, self.code), (x(0), x0)] {
             self.set(id, value)?;
         }
         self.go_on()
@@ -276,10 +259,14 @@ impl Vcpu {
             VcpuExit::MmioWrite(_, x0) => Outcome::Exception(u64::from_le_bytes(x0.try_into()?)),
             other => bail!("the vCPU has stopped with {other:?}"),
         };
-        // KVM steps past the write only now.
+        self.finish_write();
+        Ok(outcome)
+    }
+
+    /// KVM steps past a write to a device only in the next `KVM_RUN`.
+    pub fn finish_write(&mut self) {
         self.fd.set_kvm_immediate_exit(1);
         let _ = self.fd.run();
         self.fd.set_kvm_immediate_exit(0);
-        Ok(outcome)
     }
 }

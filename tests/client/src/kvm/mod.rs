@@ -3,11 +3,17 @@
 
 mod around;
 mod counts;
+mod cpus;
+mod delivery;
 mod exceptions;
+mod gic;
 mod held_page;
 mod interface;
 mod machine;
+mod neighbours;
+mod permits;
 mod pool;
+mod scripted;
 mod shadow;
 mod unmap;
 
@@ -45,6 +51,18 @@ const CHECKS: &[(&str, Check)] = &[
     ("reserved-bits", interface::reserved_bits),
     ("its-offsets", interface::its_offsets),
     ("capabilities", interface::capabilities),
+    ("ping-pong", delivery::ping_pong),
+    ("timers", delivery::timers),
+    ("bursts", delivery::bursts),
+    ("masking", delivery::masking),
+    ("migration", delivery::migration),
+    ("two-vms", neighbours::two_vms),
+    ("other-threads", neighbours::other_threads),
+    ("permit-honoured", permits::honoured),
+    ("permit-exceeded", permits::exceeded),
+    ("permit-targets", permits::targets),
+    ("permit-timer", permits::timer),
+    ("permit-random", permits::random),
 ];
 
 pub fn run(name: &str) -> Result<()> {

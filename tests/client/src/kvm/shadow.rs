@@ -205,6 +205,7 @@ pub fn nested_writes() -> Result<()> {
         vm,
         ram,
         vcpus: [mut vcpu, _],
+        ..
     } = Machine::new(KVM_MEM_LOG_DIRTY_PAGES)?;
     ram.map_block(WINDOW, OLD);
     for round in 1..=3 {
