@@ -84,7 +84,6 @@ fn run(options: &str, levels: &[&str], checks: &[&str]) -> Reports {
         .copy(arm64_build("nestvm-test-client"), "/bin/client")
         .script(&script)
         .text();
-    println!("{printed}");
     let split = |line: &str| line.split_once(' ').map(|(a, b)| (a.into(), b.into()));
     Reports(printed.lines().filter_map(split).collect())
 }

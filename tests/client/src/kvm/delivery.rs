@@ -126,18 +126,25 @@ impl Barrier {
     }
 
     fn lower(self, script: &mut Script, intid: usize) {
-        let enable = (redistributor(1, ISENABLER), 1 << intid);
-        // KVM looks at a pending interrupt again when it is enabled, but not after these two.
-        let writes = match self {
-            Self::Disabled => vec![enable],
-            Self::Group0 => vec![(redistributor(1, IGROUPR), u32::MAX)],
-            Self::LowPriority => vec![priority(intid, PRIORITY), enable],
-            Self::DistributorOff => vec![(GICD_CTLR, DISTRIBUTOR_ON), enable],
+        let (address, value) = match self {
+            Self::Disabled => return enable(script, intid),
+            Self::LowPriority => priority(intid, PRIORITY),
+            Self::Group0 => (redistributor(1, IGROUPR), u32::MAX),
+            Self::DistributorOff => (GICD_CTLR, DISTRIBUTOR_ON),
         };
-        for (address, value) in writes {
-            script.write(0, address, value);
+        script.write(0, address, value);
+        // KVM does not queue what became pending while the distributor was off.
+        if matches!(self, Self::DistributorOff) {
+            enable(script, intid);
         }
     }
+}
+
+/// vCPU 1 enables its timer itself, because Linux fails `remote_enable`.
+fn enable(script: &mut Script, intid: usize) {
+    script.meet();
+    let writer = usize::from(intid == TIMER);
+    script.write(writer, redistributor(1, ISENABLER), 1 << intid);
 }
 
 /// The write that gives one of vCPU 1's interrupts this priority.
@@ -162,6 +169,8 @@ pub fn masking() -> Result<()> {
                 fire(&mut script);
                 script.spin(source, 1, intid);
             }
+            // An interrupt whose priority changes while it is active may stay active for good.
+            script.spin(1, 1, intid);
             script.meet();
             barrier.raise(&mut script, intid);
             script.meet();
@@ -175,6 +184,23 @@ pub fn masking() -> Result<()> {
         }
     }
     check(script)
+}
+
+/// One vCPU enables the other's timer, which has fired. Linux samples the writer's timer instead,
+/// and so drops the interrupt.
+pub fn remote_enable() -> Result<()> {
+    let mut script = Script::new();
+    for _ in 0..4 {
+        Barrier::Disabled.raise(&mut script, TIMER);
+        script.meet();
+        script.arm(1, 10);
+        script.meet();
+        script.delay(0, GRACE);
+        script.write(0, redistributor(1, ISENABLER), 1 << TIMER);
+        script.delay(0, GRACE);
+        script.expect(0, 1, TIMER, 0);
+    }
+    Guest::new(script)?.run()
 }
 
 /// Moves to a new VM while an SGI or the timer is pending, while it is active, and in mid-exchange.

@@ -55,6 +55,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("timers", delivery::timers),
     ("bursts", delivery::bursts),
     ("masking", delivery::masking),
+    ("remote-enable", delivery::remote_enable),
     ("migration", delivery::migration),
     ("two-vms", neighbours::two_vms),
     ("other-threads", neighbours::other_threads),

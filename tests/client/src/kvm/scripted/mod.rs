@@ -17,7 +17,8 @@ use self::program::{
     DOUBLED_TIMER, EARLY_TIMER, ENDED, ENTRY, MARK, PAUSED, SCRIPTED_IMAGE, Step, WRONG_COUNT,
 };
 use self::threads::{Exit, Threads};
-use super::gic::{Gic, TIMER};
+use super::gic::Register::Redistributor;
+use super::gic::{Gic, ISACTIVER, ISPENDR, TIMER};
 use super::machine::{BLOCK, PAGE, PC, Ram, Vcpu, system_register, x};
 use crate::hypervisor::{RAM, SERIAL};
 
@@ -173,7 +174,12 @@ impl Guest {
             let number = (bytes / size_of::<Step>()).saturating_sub(1);
             let step = self.script.steps[index][number];
             let taken = Vec::from_iter((0..16).chain([TIMER]).map(|it| self.taken(index, it)));
-            text += &format!("\nvCPU {index} is at step {number}, {step:x?}, with {taken:?}");
+            let read = |offset| self.vm.gic.get(Redistributor(index, offset));
+            let (pending, active) = (read(ISPENDR)?, read(ISACTIVER)?);
+            text += &format!(
+                "\nvCPU {index} is at step {number}, {step:x?}. It has taken {taken:?}; \
+                 {pending:#x} is pending and {active:#x} active."
+            );
         }
         Ok(text)
     }

@@ -106,7 +106,9 @@ SCRIPTED_IMAGE:
     ldr x11, [x12]
     add x11, x11, 1
     stlr x11, [x12]
-    yield                      // The peer may see the count while the interrupt is active.
+    .rept 4                    // The peer may see the count while the interrupt is active.
+    yield
+    .endr
     msr icc_eoir1_el1, x10
     cbz x21, 4f
     isb
