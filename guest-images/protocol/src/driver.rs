@@ -22,7 +22,7 @@ pub enum Driver {
     Command,
     /// A client and perhaps a server, as the plan has them.
     Application,
-    /// Several of the I/O drivers at once.
+    /// Several of the others at once.
     Mixed,
     /// The last hypervisor does the work, with a guest that it starts for the purpose.
     Guest(GuestOperation),

@@ -1,22 +1,26 @@
-//! Disk, network, vsock and file system work, all at once.
+//! Disk, network, vsock and file system work, numbered IPIs and timers, all at once.
 
 use std::thread;
 
 use anyhow::{Result, anyhow};
-use nestvm_protocol::{Access, Blocks, Driver, Job, Peer};
+use nestvm_protocol::{Access, Blocks, Driver, Job, Peer, Placement};
 
 use super::{VectorUse, Work};
 use crate::link::Assignment;
 use crate::measure::op_times::OpTimes;
 
 /// Each with its share: so many of the whole's operations make one of its own.
-const PARTS: [(Driver, u64); 5] = [
+const PARTS: [(Driver, u64); 6] = [
     (Driver::Block(Access::RandomRead), 1),
     (Driver::Block(Access::RandomWrite), 2),
     (Driver::Stream(Peer::Tcp), 2),
     (Driver::Stream(Peer::Vsock), 4),
     (Driver::Install, 400),
+    (Driver::Sleep, 4),
 ];
+
+/// Each wakes a process on another CPU, which must answer with the next number.
+const IPIS: (Driver, u64) = (Driver::PingPong(Placement::TwoCpus), 1);
 
 const BLOCKS: Blocks = Blocks {
     bytes: 4096,
@@ -47,13 +51,19 @@ impl Mixed {
 impl Work for Mixed {
     fn run(&mut self, ops: u64, _: VectorUse, _: &mut OpTimes) -> Result<()> {
         let this = &*self;
+        let ipis = (thread::available_parallelism()?.get() > 1).then_some(IPIS);
         thread::scope(|scope| {
             let start = |(driver, share): (Driver, u64)| {
                 scope.spawn(move || this.run_part(driver, ops.div_ceil(share)))
             };
-            let parts: Vec<_> = PARTS.into_iter().filter(|_| ops > 0).map(start).collect();
+            let parts: Vec<_> = (PARTS.into_iter().chain(ipis))
+                .filter(|_| ops > 0)
+                .map(start)
+                .collect();
             (parts.into_iter())
                 .try_for_each(|part| part.join().map_err(|_| anyhow!("a part panicked"))?)
-        })
+        })?;
+        // Only processors that have nothing else to do sleep between the IPIs.
+        (ipis.filter(|_| ops > 0)).map_or(Ok(()), |(driver, _)| this.run_part(driver, ops))
     }
 }
