@@ -10,6 +10,7 @@ measurements() {
     local read='--depth 3 --workload blk-read --reach host'
     local applications='--workload redis,nginx,postgres,build --cpu neoverse-n2'
     local n2='--cpu neoverse-n2' whose='--variant fp,fp/tuned,tuned' both='--vmm nestvm,firecracker=PATH'
+    local wakeups='--workload timer,ipi,ipi-sleep,fork'
     "$1" applications measure "$applications --reach host --io relay,direct --repeat 2"
     "$1" application-variants measure "$applications --depth 2 --vcpus 1 --variant fp,tuned"
     "$1" application-vmms measure "$applications --depth 2 --vcpus 1 --vmm qemu,firecracker=PATH"
@@ -19,8 +20,10 @@ measurements() {
         '--workload debootstrap --depth 2 --variant off' \
         '--workload debootstrap --depth 3 --variant tuned'
     "$1" sleeps measure \
-        "$n2 --workload timer --variant tuned-wfi_pass,tuned" \
-        "$n2 --workload ipi-sleep,fork --depth 1,2 --variant tuned-wfi_pass,tuned"
+        "$n2 $wakeups --variant tuned-timer_permit-sgi_permit,tuned" \
+        "$wakeups"
+    "$1" sleeps-in-l1 measure \
+        "$n2 $wakeups --depth 2 --variant fp,fp/tuned-readback_skip-wfi_pass,fp/tuned-wfi_pass,fp/tuned"
     "$1" guests measure \
         "$n2 --workload sandbox --depth 2 --guests 1,12,64" \
         "$n2 --workload sandbox --depth 2 --guests 12 --variant tuned-shadow_pool" \

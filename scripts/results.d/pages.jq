@@ -82,7 +82,17 @@ def content($name):
   elif $name == "vmms" then method(["qemu", "firecracker"]) + (all_vmms | vmm_table("tuned"))
   elif $name == "upstream" then all_vmms | vmm_table("fp")
   elif $name == "snapshots" then block($name; table(.vmm_version))
-  elif $name == "sleeps" then block($name; table("`\(.variant)`"))
+  elif $name == "sleeps" then block($name; table("`\(.cpu)`" + if .variant == "tuned" then "" else ", no permits" end))
+  elif $name == "sleeps-in-l1" then block($name; table("`\(.variant)`"))
+  elif $name == "headline-wakeups" then
+    runs(["sleeps"])
+    | where({cpu: "neoverse-n2"})
+    | [grid("On N2";
+        {"A sleep of 1 ms": {workload: "timer"}, "Two IPIs": {workload: "ipi"}, "A fork and exec on two vCPUs": {workload: "fork"}};
+        { L1: {depth: 1, variant: "tuned"},
+          L2: {depth: 2, variant: "tuned"},
+          L3: {depth: 3, variant: "tuned"},
+          "L3 through every level": {depth: 3, variant: "tuned-timer_permit-sgi_permit"} })]
   elif $name == "first-touch" then block($name; sort_by(.vmm != "nestvm", .variant) | table(setting))
   elif $name == "sandboxes" then
     block($name; sort_by(.depth, .pages != "small") | by_memory("L\(.depth), \(setting)" + if .pages == "huge" then ", huge pages" else "" end))

@@ -5,10 +5,10 @@ use crate::harness::{Invocation, arm64_build, assert_mentions, emulated};
 const AT_THE_HOST: &str = "start-nested range-tlbi unsized-tlbi many-shadows aarch32 \
                            forwarding serror tables-in-a-bar reserved-bits its-offsets \
                            stale-permissions bad-vtcr exact-tlbi around-resident around-logged \
-                           around-slots aliases stale-blocks";
+                           around-slots aliases stale-blocks remote-enable";
 
 const ONLY_ON_7_3: &str = "racing-tlbi capabilities around-descriptors around-resume \
-                           around-racing-tlbi one-page pool-grows pool-at-its-limit";
+                           around-racing-tlbi one-page pool-grows pool-at-its-limit linked-spi";
 
 /// Each with a check that fails without it, and what that says.
 pub const SWITCHES: [(&str, &str, &str); 6] = [
@@ -49,7 +49,7 @@ fn on_7_3() {
 
 #[test]
 fn on_6_18() {
-    assert_fixed("--kernel 6.18 --depth 0", AT_THE_HOST);
+    assert_fixed("--kernel 6.18 --depth 0 --vcpus 2", AT_THE_HOST);
     assert_fixed("--kernel 6.18 --depth 1 --el2", "nested-writes");
 }
 

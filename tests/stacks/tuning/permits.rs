@@ -123,9 +123,9 @@ fn permits_stop_at_a_stock_level() {
 
 #[test]
 #[ignore = "scripts/test --long runs it"]
-fn no_level_warns_under_lockdep_and_kasan() {
+fn no_level_warns_on_the_debug_kernel() {
     let debug = "--kconfig debug";
-    run(debug, &[""], &[HAND_MADE]);
+    run(debug, &[""], &[HAND_MADE, "linked-spi"]);
     run(debug, &[FORCED, ""], &[DELIVERY, HAND_MADE]).assert_adopted();
     run(debug, &["", "", ""], &["ping-pong timers bursts masking"]);
 }

@@ -5,46 +5,70 @@ use serde_json::Value;
 use crate::harness::{Invocation, emulated};
 use crate::measure::{self, rate};
 
-fn runs<const N: usize>(words: &str) -> [Value; N] {
-    measure::runs(&format!("--depth 2 {words}"))
-}
-
-fn assert_passes_short_sleeps(without: &Value, with: &Value) {
-    assert!(rate(without, 1, "/by_class/WFx") > 0.9, "{without}");
-    assert!(rate(with, 1, "/by_class/WFx") < 0.2, "{with}");
-    assert!(rate(with, 0, "/by_class/WFx") > 0.9, "{with}");
+/// Each of the variants has one switch more than the one before.
+fn short_sleeps_skip_their_traps(kernel: &str, more_variants: &str) -> Vec<Value> {
+    let results = emulated(&format!(
+        "measure --json --kernel {kernel} --depth 2 --workload timer --ops 200 \
+         --variant fp,fp+readback_skip,fp+readback_skip+wfi_pass{more_variants}"
+    ))
+    .json();
+    let runs = results["runs"].as_array().unwrap().clone();
+    let [reading, halting, passing] = [&runs[0], &runs[1], &runs[2]];
+    let accesses = |run| rate(run, 0, "/by_class/DABT_LOW");
+    assert!(accesses(reading) - accesses(halting) > 0.9, "{results}");
+    assert!(rate(halting, 1, "/by_class/WFx") > 0.9, "{halting}");
+    assert!(rate(passing, 1, "/by_class/WFx") < 0.2, "{passing}");
+    assert!(rate(passing, 0, "/by_class/WFx") > 0.9, "{passing}");
+    runs
 }
 
 #[test]
 fn short_sleeps_skip_their_traps_on_7_3() {
-    let [halting, tuned] = runs("--workload timer --ops 200 --variant tuned-wfi_pass,tuned");
-    assert_passes_short_sleeps(&halting, &tuned);
+    let runs = short_sleeps_skip_their_traps("7.3", ",tuned-timer_permit,tuned");
+    let interrupts = |run: usize| rate(&runs[run], 1, "/by_class/IRQ");
+    assert!(interrupts(3) > 0.9 && interrupts(4) < 0.2, "{runs:?}");
+    assert!(rate(&runs[4], 0, "/events/permit_timers") > 0.9, "{runs:?}");
+}
+
+#[test]
+fn an_ipi_at_l3_skips_each_level_that_has_its_switch() {
+    let [unpermitted, unrelayed, tuned] = measure::runs(
+        "--depth 3 --workload ipi --ops 200 --variant tuned-sgi_permit,tuned-permit_relay,tuned",
+    );
+    let seen_by = |run| [1, 2].map(|level| rate(run, level, "/by_sysreg/ICC_SGI1R_EL1") > 0.5);
+    assert_eq!(
+        [&unpermitted, &unrelayed, &tuned].map(seen_by),
+        [[true, true], [true, false], [false, false]]
+    );
+    assert!(rate(&tuned, 0, "/events/permit_sgis") > 1.5, "{tuned}");
 }
 
 #[test]
 fn deactivations_stop_trapping_after_an_interrupt_from_the_console() {
     let results =
-        emulated("measure --json --depth 1 --el2 --ops 200 --variant tuned-dir_untrap,tuned")
-            .script("echo hello >/dev/console; for i in $(seq 200); do usleep 2000; done")
+        emulated("measure --json --depth 1 --el2 --ops 200 --variant tuned,tuned-dir_untrap")
+            .script(
+                "[ -e /said ] || echo hello | tee /said >/dev/console
+                 for i in $(seq 200); do usleep 2000; done",
+            )
             .json();
+    // The trap must come back with the switch off, or other variants would gain too.
     let deactivations = |run: usize| rate(&results["runs"][run], 0, "/by_sysreg/ICC_DIR_EL1");
     assert!(
-        deactivations(0) > 0.9 && deactivations(1) < 0.3,
+        deactivations(0) < 0.3 && deactivations(1) > 0.9,
         "{results}"
     );
 }
 
 #[test]
 fn short_sleeps_skip_their_traps_on_6_18() {
-    let [halting, tuned] =
-        runs("--kernel 6.18 --workload timer --ops 200 --variant tuned-wfi_pass,tuned");
-    assert_passes_short_sleeps(&halting, &tuned);
+    short_sleeps_skip_their_traps("6.18", "");
 }
 
 #[test]
 fn polling_keeps_the_shortest_sleeps_and_a_long_one_is_not_passed() {
     // A vCPU that was passing `WFI` goes on for up to 64 interrupts, which the warm-up outlasts.
-    let [ipi] = runs("--workload ipi --ops 1000");
+    let [ipi] = measure::runs("--depth 2 --workload ipi --ops 1000 --variant tuned-sgi_permit");
     assert!(rate(&ipi, 1, "/by_class/WFx") > 1.8, "{ipi}");
     let idle = emulated("measure --json --depth 2")
         .script("sleep 2")

@@ -29,7 +29,7 @@ const IN_7_3: Saving = ("misr_skip", "/by_sysreg/ICH_MISR_EL2", 1.0);
 const IN_6_18: Saving = ("vtr_cache", "/by_sysreg/ICH_VTR_EL2", 2.0);
 
 /// These leave that read alone.
-const TESTED_ELSEWHERE: [&str; 7] = [
+const TESTED_ELSEWHERE: [&str; 11] = [
     // With the Neoverse at depth 3, in the parent module.
     "cpacr_skip",
     "timer_sync",
@@ -40,6 +40,10 @@ const TESTED_ELSEWHERE: [&str; 7] = [
     // In `sleeps.rs`.
     "dir_untrap",
     "wfi_pass",
+    "readback_skip",
+    "timer_permit",
+    "sgi_permit",
+    "permit_relay",
 ];
 
 fn each_switch_lowers_its_counter(kernel: &str, own: Saving) {

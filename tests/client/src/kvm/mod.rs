@@ -9,13 +9,16 @@ mod exceptions;
 mod gic;
 mod held_page;
 mod interface;
+mod linked;
 mod machine;
 mod neighbours;
+mod owner;
 mod permits;
 mod pool;
 mod scripted;
 mod shadow;
 mod unmap;
+mod waiter;
 
 use anyhow::{Context, Result};
 
@@ -56,6 +59,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("bursts", delivery::bursts),
     ("masking", delivery::masking),
     ("remote-enable", delivery::remote_enable),
+    ("linked-spi", linked::spi_of_another_vcpu),
     ("migration", delivery::migration),
     ("two-vms", neighbours::two_vms),
     ("other-threads", neighbours::other_threads),

@@ -1,48 +1,33 @@
 //! The client plays a guest hypervisor, and offers KVM permits of its own making.
 
-mod owner;
-
-use std::thread;
-use std::time::Duration;
-
 use anyhow::{Context, Result, ensure};
 
-use self::owner::{CALLED, ICH_HCR_EL2, ISB, TRAPPED, USED, enter, mrs, msr, read};
-use super::cpus;
 use super::gic::Register::{Distributor, Interface, Redistributor};
 use super::gic::{
     DISTRIBUTOR_ON, GICD_CTLR, GICD_IIDR, Gic, ICACTIVER, ICC_CTLR_EL1, ICC_IGRPEN1_EL1,
     ICC_PMR_EL1, IGROUPR, ISENABLER, TIMER, redistributor, sgi,
 };
 use super::machine::Level::Hypervisor;
-use super::machine::{Machine, PAGE, STAGE_2, VTTBR_EL2, system_register};
-use crate::hypervisor::RAM;
+use super::machine::{Machine, STAGE_2, VTTBR_EL2, system_register};
+use super::owner::{
+    CALLED, HARDWARE, ICH_HCR_EL2, ISB, PRIORITY, TAKE, TRAPPED, USED, enter, mrs, msr, pending,
+    read,
+};
+use super::waiter::{FLAG, WAIT, while_waiting};
 
 const VMPIDR_EL2: u64 = system_register(4, 0, 0, 5);
 const ICC_SGI1R_EL1: u64 = system_register(0, 12, 11, 5);
-const ICC_IAR1_EL1: u64 = system_register(0, 12, 12, 0);
-const ICC_EOIR1_EL1: u64 = system_register(0, 12, 12, 1);
 const ICC_HPPIR1_EL1: u64 = system_register(0, 12, 12, 2);
 const CNTV_TVAL_EL0: u64 = system_register(3, 14, 3, 0);
 const CNTV_CTL_EL0: u64 = system_register(3, 14, 3, 1);
 
 // A permit, as it lies in `ICH_HCR_EL2`.
-const PRIORITY: u64 = 0xa0;
 const ALL_SGIS: u64 = 0xffff << 32;
 const THE_TIMER: u64 = (1 << 4 | (TIMER as u64 - 16)) << 48;
 const ONE_REGISTER: u64 = 1 << 58;
 const VALID: u64 = 1 << 61;
 const SEEN: u64 = 1 << 62;
 const PERMIT: u64 = VALID | ONE_REGISTER | PRIORITY >> 3 << 53 | ALL_SGIS;
-
-// A list register.
-const HARDWARE: u64 = 1 << 61;
-const PENDING: u64 = 1 << 62;
-
-const fn pending(intid: usize) -> u64 {
-    const GROUP_1: u64 = 1 << 60;
-    PENDING | GROUP_1 | PRIORITY << 48 | intid as u64
-}
 
 const SEND: u32 = msr(ICC_SGI1R_EL1, 0);
 const FIRE_TIMER: [u32; 4] = [
@@ -113,15 +98,6 @@ pub fn exceeded() -> Result<()> {
 
 /// An SGI reaches a vCPU that is in the sender's guest, and none that is in another.
 pub fn targets() -> Result<()> {
-    // The page before would make the `HVC` a call for ARCH_WORKAROUND_1, which KVM answers itself.
-    const FLAG: u64 = RAM + 9 * PAGE;
-    const WAIT: [u32; 4] = [
-        0xf900_0000, // str x0, [x0]
-        0xd503_203f, // yield
-        0xf940_0001, // ldr x1, [x0]
-        0xb5ff_ffc1, // cbnz x1, .-8
-    ];
-    cpus::pin(0)?;
     let Machine {
         ram,
         vcpus: [mut sender, mut target],
@@ -133,19 +109,11 @@ pub fn targets() -> Result<()> {
         (0, 0, TRAPPED, &[]),
     ] {
         target.set(VTTBR_EL2, vmid << 48 | STAGE_2)?;
-        let (sent, received) = thread::scope(|scope| {
-            let waiter = scope.spawn(|| {
-                cpus::pin(1)?;
-                enter(&mut target, permit, &[], &WAIT, FLAG)
-            });
-            while ram.read(FLAG) == 0 && !waiter.is_finished() {
-                thread::sleep(Duration::from_micros(200));
-            }
-            let sent = enter(&mut sender, PERMIT, &[], &[SEND], sgi(7, &[ITS_PEER]));
-            ram.write(FLAG, 0_u64);
-            (sent, waiter.join().expect("the target's thread panicked"))
-        });
-        let (sent, received) = (sent?, received?);
+        let (received, sent) = while_waiting(
+            ram,
+            || enter(&mut target, permit, &[], &WAIT, FLAG),
+            || enter(&mut sender, PERMIT, &[], &[SEND], sgi(7, &[ITS_PEER])),
+        )?;
         ensure!(
             sent.class == class && sent.registers.is_empty() && received.registers == registers,
             "with VMID {vmid} and permit {permit:#x}: {sent:x?} and {received:x?}"
@@ -191,7 +159,6 @@ pub fn timer() -> Result<()> {
 
 /// Any outcome will do, as long as the vCPU comes back and the kernel has no complaint.
 pub fn random() -> Result<()> {
-    const TAKE: [u32; 2] = [mrs(1, ICC_IAR1_EL1), msr(ICC_EOIR1_EL1, 1)];
     const STORE_WORD: [u32; 2] = [
         0x1280_0001, // mov w1, #-1
         0xb900_0001, // str w1, [x0]

@@ -13,11 +13,25 @@ const ICH_VTR_EL2: u64 = system_register(4, 12, 11, 1);
 const ICH_VMCR_EL2: u64 = system_register(4, 12, 11, 7);
 const ICH_AP1R0_EL2: u64 = system_register(4, 12, 9, 0);
 const ICH_LR0_EL2: u64 = system_register(4, 12, 12, 0);
+const ICC_IAR1_EL1: u64 = system_register(0, 12, 12, 0);
+const ICC_EOIR1_EL1: u64 = system_register(0, 12, 12, 1);
 const SPSR_EL2: u64 = system_register(4, 4, 0, 0);
 const ELR_EL2: u64 = system_register(4, 4, 0, 1);
 
 /// The host sets this bit of `ICH_HCR_EL2` when it grants an interrupt.
 pub const USED: u64 = 1 << 63;
+
+// A list register.
+pub const PRIORITY: u64 = 0xa0;
+pub const HARDWARE: u64 = 1 << 61;
+
+pub const fn pending(intid: usize) -> u64 {
+    const PENDING_IN_GROUP_1: u64 = 1 << 62 | 1 << 60;
+    PENDING_IN_GROUP_1 | PRIORITY << 48 | intid as u64
+}
+
+/// Acknowledges an interrupt, and ends it.
+pub const TAKE: [u32; 2] = [mrs(1, ICC_IAR1_EL1), msr(ICC_EOIR1_EL1, 1)];
 
 pub const fn msr(id: u64, source: u32) -> u32 {
     0xd500_0000 | ((id & 0xffff) as u32) << 5 | source
