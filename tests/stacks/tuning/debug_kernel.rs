@@ -38,9 +38,17 @@ fn no_level_warns_in_a_soak_with_direct_io_and_two_vcpus() {
 #[ignore = "scripts/test --long runs it"]
 fn no_shadow_entry_is_wrong_among_clones_balloons_and_compaction() {
     debug_kernel();
+    // The clones are no hypervisors, and would need several times the memory with KASAN.
+    let stack = tempfile::NamedTempFile::new().unwrap();
+    let clones = format!(
+        "[level.2]\nmemory = 64\nkernel = '{}'",
+        image("kernel").display()
+    );
+    fs::write(&stack, clones).unwrap();
     // Under KASAN, a check takes longer than its usual interval.
-    let report = emulated("check soak --work memory --kconfig debug --memory 224 --minutes 0")
-        .args(["--boot-args", "kvm-arm.shadow_check_ms=2000"])
+    let report = emulated("check soak --work memory --kconfig debug --minutes 0")
+        .args(["--boot-args", "kvm-arm.shadow_check_ms=5000", "--stack"])
+        .arg(stack.path())
         .text();
     let expected = [
         "Lockdep was on to the end at L0, L1.",
