@@ -1,4 +1,4 @@
-//! The series under lockdep, the checks for sleeping in atomic context, and KASAN, at every level.
+//! The series under lockdep, the checks for sleeping in atomic context, and KASAN.
 
 use std::fs;
 use std::path::PathBuf;
@@ -67,14 +67,17 @@ fn no_level_warns_when_a_guest_hypervisor_is_saved_and_restored() {
     ];
     let printed = emulated("run --depth 0 --kconfig debug --memory 3G --vcpus 2")
         .copy(arm64_build("nestvm-test-client"), "/bin/client")
-        .copy(debug_kernel(), "Image")
+        .copy(debug_kernel(), "debug")
+        .copy(image("kernel"), "ordinary")
         .copy(image("initramfs"), "initramfs")
         .copy(format!("{scripts}/guest.sh"), "guest.sh")
         .copy(format!("{scripts}/lender.sh"), "lender.sh")
         .script(&script.concat())
         .text();
-    let well = |(level, taint)| format!("L{level} has 0 warnings, taint {taint}, debug_locks 1");
+    let well = |(level, taint, locks)| {
+        format!("L{level} has 0 warnings, taint {taint}, debug_locks {locks}")
+    };
     // VFIO without an IOMMU sets TAINT_USER in the lender.
-    let levels = [(2, 0), (1, 64), (0, 0)];
+    let levels = [(2, 0, "none"), (1, 64, "1"), (0, 0, "1")];
     assert_eq!(Vec::from_iter(printed.lines()), levels.map(well));
 }
