@@ -61,6 +61,8 @@ start_vmm
 load saved '"resume_vm": true,'
 await_checks L2
 echo 'asking for verdicts' >&2
+# L2's checks would break into L1's line.
+type_in 'at_l2 kill -STOP -1'
 type_in 'at_l2 sh /verdict L2'
 await 1 '^L2 has .*debug_locks.*[[:cntrl:]]'
 type_in 'sh /verdict L1'

@@ -9,7 +9,7 @@ use kvm_bindings::{
 };
 use kvm_ioctls::{DeviceFd, VmFd};
 
-use super::machine::system_register;
+use super::registers::system_register;
 
 /// The virtual timer's interrupt.
 pub const TIMER: usize = 27;

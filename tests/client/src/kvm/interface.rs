@@ -8,7 +8,8 @@ use kvm_bindings::{
 
 use super::gic::{create_device, set_up};
 use super::machine::Level::Hypervisor;
-use super::machine::{HCR_EL2, Machine, system_register};
+use super::machine::{HCR_EL2, Machine};
+use super::registers::system_register;
 use crate::hypervisor::HCR;
 
 /// Of features that a VM with EL2 is not offered.

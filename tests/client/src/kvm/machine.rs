@@ -6,13 +6,13 @@ use std::ptr::NonNull;
 
 use anyhow::{Context, Result, bail};
 use kvm_bindings::{
-    KVM_ARM_VCPU_HAS_EL2, KVM_REG_ARM_CORE, KVM_REG_ARM64, KVM_REG_ARM64_SYSREG, KVM_REG_SIZE_U64,
-    kvm_userspace_memory_region, kvm_vcpu_init, user_pt_regs,
+    KVM_ARM_VCPU_HAS_EL2, kvm_userspace_memory_region, kvm_vcpu_init, user_pt_regs,
 };
 use kvm_ioctls::{Kvm, VcpuExit, VcpuFd, VmFd};
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous};
 
 use super::gic::Gic;
+use super::registers::{core_register, system_register, x};
 use crate::hypervisor::{HCR, NESTED_PSTATE, RAM, SERIAL, VTCR};
 
 pub const PAGE: u64 = 4 << 10;
@@ -24,19 +24,6 @@ const VECTORS: u64 = RAM;
 const CODE: u64 = RAM + PAGE;
 pub const STAGE_2: u64 = RAM + 4 * PAGE;
 pub const BLOCKS: u64 = RAM + 5 * PAGE;
-
-pub const fn system_register(op1: u64, crn: u64, crm: u64, op2: u64) -> u64 {
-    let encoding = 3 << 14 | op1 << 11 | crn << 7 | crm << 3 | op2;
-    KVM_REG_ARM64 | KVM_REG_SIZE_U64 | KVM_REG_ARM64_SYSREG as u64 | encoding
-}
-
-pub const fn core_register(offset: usize) -> u64 {
-    KVM_REG_ARM64 | KVM_REG_SIZE_U64 | KVM_REG_ARM_CORE as u64 | (offset as u64 / 4)
-}
-
-pub const fn x(number: usize) -> u64 {
-    core_register(number * 8)
-}
 
 pub const HCR_EL2: u64 = system_register(4, 1, 1, 0);
 pub const VTTBR_EL2: u64 = system_register(4, 2, 1, 0);

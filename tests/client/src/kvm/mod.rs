@@ -15,6 +15,7 @@ mod neighbours;
 mod owner;
 mod permits;
 mod pool;
+mod registers;
 mod scripted;
 mod shadow;
 mod unmap;

@@ -6,7 +6,8 @@ use anyhow::{Result, bail, ensure};
 
 use crate::hypervisor::NESTED_PSTATE;
 use crate::kvm::machine::Level::Hypervisor;
-use crate::kvm::machine::{Outcome, Vcpu, system_register, x};
+use crate::kvm::machine::{Outcome, Vcpu};
+use crate::kvm::registers::{system_register, x};
 
 pub const ICH_HCR_EL2: u64 = system_register(4, 12, 11, 0);
 const ICH_VTR_EL2: u64 = system_register(4, 12, 11, 1);

@@ -8,11 +8,12 @@ use super::gic::{
     ICC_PMR_EL1, IGROUPR, ISENABLER, TIMER, redistributor, sgi,
 };
 use super::machine::Level::Hypervisor;
-use super::machine::{Machine, STAGE_2, VTTBR_EL2, system_register};
+use super::machine::{Machine, STAGE_2, VTTBR_EL2};
 use super::owner::{
     CALLED, HARDWARE, ICH_HCR_EL2, ISB, PRIORITY, TAKE, TRAPPED, USED, enter, mrs, msr, pending,
     read,
 };
+use super::registers::system_register;
 use super::waiter::{FLAG, WAIT, while_waiting};
 
 const VMPIDR_EL2: u64 = system_register(4, 0, 0, 5);

@@ -4,61 +4,32 @@ mod program;
 mod script;
 mod state;
 mod threads;
+mod vm;
 
 use std::mem;
-use std::os::fd::AsRawFd;
-use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
-use kvm_ioctls::{Kvm, VmFd};
-use nestvm_stats::{Statistics, TrapCounters, debugfs};
+use nestvm_stats::TrapCounters;
 
 use self::program::{
     DOUBLED_TIMER, EARLY_TIMER, ENDED, ENTRY, MARK, PAUSED, SCRIPTED_IMAGE, Step, WRONG_COUNT,
+    record,
 };
 use self::threads::{Exit, Threads};
+use self::vm::{VBAR_EL1, Vm};
 use super::gic::Register::Redistributor;
-use super::gic::{Gic, ISACTIVER, ISPENDR, TIMER};
-use super::machine::{BLOCK, PAGE, PC, Ram, Vcpu, system_register, x};
+use super::gic::{ISACTIVER, ISPENDR, TIMER};
+use super::machine::{BLOCK, PC, Ram};
+use super::registers::x;
 use crate::hypervisor::{RAM, SERIAL};
 
 pub use self::program::PRIORITY_MASK;
 pub use self::script::{PRIORITY, Script};
 
-const VBAR_EL1: u64 = system_register(0, 12, 0, 0);
 const NEXT_STEP: u64 = x(19);
-
-fn record(vcpu: usize) -> u64 {
-    RAM + (1 + vcpu as u64) * PAGE
-}
 
 fn step_address(vcpu: usize, index: usize) -> u64 {
     RAM + BLOCK / 4 * (1 + vcpu as u64) + (index * size_of::<Step>()) as u64
-}
-
-struct Vm {
-    fd: VmFd,
-    gic: Gic,
-    /// Empty while threads have them.
-    vcpus: Vec<Vcpu>,
-}
-
-impl Vm {
-    fn new(ram: Ram) -> Result<Self> {
-        let fd = Kvm::new()?.create_vm()?;
-        ram.give_to(&fd, 0)?;
-        let vcpus = vec![Vcpu::new(&fd, ram, 0, 0)?, Vcpu::new(&fd, ram, 1, 0)?];
-        let gic = Gic::new(&fd)?;
-        Ok(Self { fd, gic, vcpus })
-    }
-
-    /// The main thread must have created the VM. A kernel without the series counts nothing.
-    fn counters(&self) -> Result<TrapCounters> {
-        let (pid, fd) = (std::process::id(), self.fd.as_raw_fd());
-        let directory = format!("/sys/kernel/debug/kvm/{pid}-{fd}");
-        let files = debugfs::vcpu_files(Path::new(&directory), "stats")?;
-        Ok(Statistics::new(files)?.read()?)
-    }
 }
 
 pub struct Guest {

@@ -5,11 +5,17 @@
 
 use std::arch::global_asm;
 
+use crate::hypervisor::RAM;
 use crate::kvm::gic::TIMER;
+use crate::kvm::machine::PAGE;
 
 /// Offsets in the image, which starts with its vectors.
 pub const ENTRY: u64 = 0x400;
 const SIZE: usize = 0x800;
+
+pub fn record(vcpu: usize) -> u64 {
+    RAM + (1 + vcpu as u64) * PAGE
+}
 
 /// A vCPU's record starts with a count for each INTID. It is made of 64-bit words.
 pub const PRIVATE_INTERRUPTS: usize = 32;

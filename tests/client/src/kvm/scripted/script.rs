@@ -1,7 +1,6 @@
 //! What the two vCPUs are to do, and how many interrupts each must then have taken.
 
-use super::program::{Action, MARK, PAUSE_IN_HANDLER, PRIVATE_INTERRUPTS, Step};
-use super::record;
+use super::program::{Action, MARK, PAUSE_IN_HANDLER, PRIVATE_INTERRUPTS, Step, record};
 use crate::kvm::gic::{
     DISTRIBUTOR_ON, GICD_CTLR, IGROUPR, IPRIORITYR, ISENABLER, TIMER, redistributor, sgi,
 };

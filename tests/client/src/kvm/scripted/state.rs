@@ -5,13 +5,14 @@ use std::mem::offset_of;
 use anyhow::Result;
 use kvm_bindings::kvm_regs;
 
-use super::{VBAR_EL1, Vm};
+use super::vm::{VBAR_EL1, Vm};
 use crate::kvm::gic::Register::{Distributor, Interface, Redistributor};
 use crate::kvm::gic::{
     GICD_CTLR, GICD_IIDR, ICC_AP1R0_EL1, ICC_CTLR_EL1, ICC_IGRPEN1_EL1, ICC_PMR_EL1, IGROUPR,
     IPRIORITYR, ISACTIVER, ISENABLER, ISPENDR,
 };
-use crate::kvm::machine::{PC, PSTATE, core_register, system_register, x};
+use crate::kvm::machine::{PC, PSTATE};
+use crate::kvm::registers::{core_register, system_register, x};
 
 /// KVM's ABI swaps the encodings of these two.
 const CNTV_CVAL_EL0: u64 = system_register(3, 14, 0, 2);
