@@ -86,5 +86,5 @@ measurements() {
     "$1" idle measure '--depth 3 -- sleep 20' '--depth 3 -- sleep 1200'
     "$1" profile profile '--depth 3 --workload mmio'
     "$1" difference profile '--depth 2 --workload mmio --variant fp,tuned'
-    "$1" timer profile '--depth 2 --workload timer'
+    "$1" timer profile '--depth 2 --workload timer --variant tuned-wfi_pass-timer_permit'
 }
