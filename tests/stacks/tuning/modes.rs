@@ -59,6 +59,10 @@ fn an_exit_under_vhe_costs_no_more_without_sve() {
     );
     let writes = Vec::from_iter(runs.iter().map(|it| rate(it, 0, "/by_sysreg/CPACR_EL1")));
     assert!(writes[0] < 0.2 && writes[1] > 1.9, "{writes:?}");
+
+    // L1 must still change the register once each way between L2 and L3.
+    let runs = measure("--workload mmio --ops 200", "[level.3]\nsve_vl = 'off'");
+    assert!(rate(&runs[0], 0, "/by_sysreg/CPACR_EL1") < 2.6, "{runs:?}");
 }
 
 fn invalidations(run: &Value) -> f64 {
