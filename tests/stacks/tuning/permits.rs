@@ -111,8 +111,10 @@ fn l1_and_l2_adopt_what_is_unfinished() {
 #[test]
 #[ignore = "scripts/test --long runs it"]
 fn permits_stop_at_a_stock_level() {
-    for levels in [&[STOCK, ""][..], &["", STOCK, ""]] {
-        let reports = run("", levels, &[DELIVERY]);
+    // A stock L1 takes seconds to recycle a shadow stage 2, as it must for L2's fourth VM.
+    let three_vms = "ping-pong timers masking";
+    for (levels, checks) in [(&[STOCK, ""][..], DELIVERY), (&["", STOCK, ""], three_vms)] {
+        let reports = run("", levels, &[checks]);
         let count = |name| reports.count("ping-pong", name);
         assert_eq!(count("ICC_SGI1R_EL1"), count("sgis"), "{levels:?}");
     }
