@@ -6,6 +6,7 @@
 use std::os::fd::OwnedFd;
 
 use lru::LruCache;
+use nestvm_os::xattr;
 use rustix::fs::{FileType, Mode, Statx, XattrFlags, listxattr, removexattr, setxattr};
 use rustix::io::{Errno, Result};
 
@@ -18,9 +19,6 @@ pub const RESERVED: &str = "user.nestvm.";
 const FORMAT: &str = "user.nestvm.1.";
 
 pub const SET_ID: Mode = Mode::SUID.union(Mode::SGID);
-
-/// Linux's limit on a value, and on a list of names.
-pub const MAX_XATTR_BYTES: usize = 64 << 10;
 
 const MAX_IN_MEMORY: usize = 1 << 18;
 
@@ -59,17 +57,7 @@ impl Record {
 
 /// Those of a file's extended attributes.
 pub fn xattr_names(file: &OwnedFd) -> Result<Vec<Vec<u8>>> {
-    let list = |size| {
-        let mut list = vec![0; size];
-        let length = listxattr(path_of(file), &mut list[..])?;
-        let names = list[..length].split(|byte| *byte == 0);
-        Ok(names.filter(|it| !it.is_empty()).map(Vec::from).collect())
-    };
-    match list(256) {
-        Err(Errno::RANGE) => list(MAX_XATTR_BYTES),
-        Err(Errno::NOTSUP) => Ok(Vec::new()),
-        outcome => outcome,
-    }
+    xattr::names(|list| listxattr(path_of(file), list))
 }
 
 fn takes_xattrs(status: &Statx) -> bool {

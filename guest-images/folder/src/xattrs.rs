@@ -3,11 +3,12 @@
 use std::ffi::CStr;
 
 use fuse_backend_rs::abi::fuse_abi::{GetxattrIn, GetxattrOut, SetxattrIn};
+use nestvm_os::xattr;
 use rustix::fs::{XattrFlags, getxattr, removexattr, setxattr};
 use rustix::io::{Errno, Result};
 
 use crate::descriptors::path_of;
-use crate::records::{MAX_XATTR_BYTES, RESERVED, xattr_names};
+use crate::records::{RESERVED, xattr_names};
 use crate::server::Server;
 use crate::wire::{Body, put};
 
@@ -35,7 +36,7 @@ fn answer(wish: GetxattrIn, data: &[u8], reply: &mut Vec<u8>) -> Result<()> {
 impl Server {
     pub fn get_xattr(&mut self, node: u64, mut body: Body, reply: &mut Vec<u8>) -> Result<()> {
         let (wish, name) = (body.take()?, take_name(&mut body)?);
-        let (file, mut value) = (self.nodes.descriptor(node)?, vec![0; MAX_XATTR_BYTES]);
+        let (file, mut value) = (self.nodes.descriptor(node)?, vec![0; xattr::MAX_BYTES]);
         let get = || getxattr(path_of(&file), name, &mut value[..]);
         let length = self.rights.insist(&[&file], get)?;
         answer(wish, &value[..length], reply)

@@ -8,8 +8,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, Dev, FileType, Mode, Timespec, Timestamps, XattrFlags};
 use rustix::io::Errno;
 
-/// Linux's limit on an attribute's value, and on a list of names.
-const MAX_ATTRIBUTE_BYTES: usize = 64 << 10;
+use crate::xattr;
 
 /// All but a regular file's data, which stays where it is stored.
 #[derive(Clone, Debug, PartialEq)]
@@ -162,19 +161,11 @@ fn extents(path: &Path, found: &Metadata) -> io::Result<Vec<Extent>> {
 }
 
 fn attributes(path: &Path) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
-    // Most files have none, and then need no buffer.
-    if matches!(
-        rustix::fs::llistxattr_query(path),
-        Ok(0) | Err(Errno::NOTSUP)
-    ) {
-        return Ok(Vec::new());
-    }
-    let (mut names, mut value) = (vec![0; MAX_ATTRIBUTE_BYTES], vec![0; MAX_ATTRIBUTE_BYTES]);
-    let length = rustix::fs::llistxattr(path, &mut names[..])?;
-    let names = names[..length].split(|byte| *byte == 0);
-    let read = |name: &[u8]| {
-        let length = rustix::fs::lgetxattr(path, name, &mut value[..])?;
-        Ok((name.to_vec(), value[..length].to_vec()))
+    let read = |name: Vec<u8>| {
+        let mut value = vec![0; xattr::MAX_BYTES];
+        let length = rustix::fs::lgetxattr(path, &name[..], &mut value[..])?;
+        Ok((name, value[..length].to_vec()))
     };
-    names.filter(|name| !name.is_empty()).map(read).collect()
+    let names = xattr::names(|list| rustix::fs::llistxattr(path, list))?;
+    names.into_iter().map(read).collect()
 }

@@ -7,6 +7,7 @@ mod mounted_file;
 mod process;
 mod replace;
 mod scratch;
+pub mod xattr;
 
 pub use members::Members;
 pub use process::{end_with_this_thread, raise_open_file_limit};

@@ -50,20 +50,20 @@ impl Mixed {
 
 impl Work for Mixed {
     fn run(&mut self, ops: u64, _: VectorUse, _: &mut OpTimes) -> Result<()> {
+        if ops == 0 {
+            return Ok(());
+        }
         let this = &*self;
         let ipis = (thread::available_parallelism()?.get() > 1).then_some(IPIS);
         thread::scope(|scope| {
             let start = |(driver, share): (Driver, u64)| {
                 scope.spawn(move || this.run_part(driver, ops.div_ceil(share)))
             };
-            let parts: Vec<_> = (PARTS.into_iter().chain(ipis))
-                .filter(|_| ops > 0)
-                .map(start)
-                .collect();
+            let parts: Vec<_> = PARTS.into_iter().chain(ipis).map(start).collect();
             (parts.into_iter())
                 .try_for_each(|part| part.join().map_err(|_| anyhow!("a part panicked"))?)
         })?;
         // Only processors that have nothing else to do sleep between the IPIs.
-        (ipis.filter(|_| ops > 0)).map_or(Ok(()), |(driver, _)| this.run_part(driver, ops))
+        ipis.map_or(Ok(()), |(driver, _)| this.run_part(driver, ops))
     }
 }
