@@ -153,6 +153,20 @@ fn a_plain_host_switches_only_what_its_owner_asks_on_6_18() {
     a_plain_host_switches_only_what_its_owner_asks("6.18");
 }
 
+#[test]
+fn the_variant_also_holds_for_the_users_own_guests() {
+    let options = "--el2 --boot-args kvm-arm.nested_amu_cache=1 --variant";
+    let mut run = emulated(&format!("run {options} off/fp+eager_fp"));
+    let _guests = copy_guests(&mut run);
+    let printed = run.script(&format!("{SWITCHES} switches plain")).text();
+    assert_eq!(printed, "amu_cache eager_fp fp_elision\n");
+
+    let mut measure = emulated(&format!("measure --depth 1 --ops 1 {options} off"));
+    let _guests = copy_guests(&mut measure);
+    let script = format!(r#"{SWITCHES} test "$(switches plain)" = amu_cache"#);
+    measure.script(&script).expect_status(0);
+}
+
 /// If L2 left a timer expired, L1 would wake for it again and again, and trap to L0 each time.
 fn a_level_sleeps_whatever_its_guest_left_armed(kernel: &str) {
     let mut command = emulated(&format!(

@@ -28,7 +28,7 @@ pub struct Job {
     pub io_end: IoEnd,
     pub warm_up: Length,
     pub length: Length,
-    /// One entry per hypervisor, L0 first.
+    /// One entry per level, L0 first. The deepest level may be a hypervisor too.
     pub switches: Vec<Switches>,
 }
 

@@ -161,7 +161,7 @@ impl Case {
             io_end: self.ends.end,
             warm_up: self.warm_up(),
             length: self.length,
-            switches: self.variant.switches(depth),
+            switches: self.variant.switches(depth + 1),
         }
     }
 }

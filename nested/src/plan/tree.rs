@@ -166,6 +166,7 @@ impl Builder<'_> {
                 // A measured command must be able to hear that it is to end.
                 accepts_sessions: request.accepts_sessions || request.attached.is_writable(),
                 has_peers: request.peers > 0,
+                switches: (request.variant.as_ref()).map(|variant| variant.at(id.level).clone()),
                 installer: request.needs(Need::Packages).then(|| Installer {
                     mkfs: self.file(FileSpec::Mkfs),
                     packages: self.file(FileSpec::Packages),

@@ -19,7 +19,7 @@ use crate::system::kernel_errors::KernelErrors;
 use crate::system::kernel_health::examine_kernel;
 use crate::system::shares::writable::Writable;
 use crate::system::{devices, disks, sve};
-use crate::vm::pages;
+use crate::vm::set_for_users_guests;
 
 struct Working<'a> {
     this: &'a Assignment,
@@ -37,7 +37,7 @@ pub fn work(this: &Assignment, worker: &Worker, mut requests: Receiver<Request>)
         .transpose()
         .context("cannot watch the kernel's log for lost writes; it needs CONFIG_PRINTK=y")?;
     if this.node.id != NodeId::HOST {
-        pages::prepare_for_users_guests();
+        set_for_users_guests(worker.switches.as_ref())?;
     }
     if worker.accepts_sessions {
         requests = LocalRequests::new(this, worker.env.clone()).filter(requests)?;
@@ -132,6 +132,9 @@ impl Working<'_> {
         let is_command = job.driver == Driver::Command;
         if is_command {
             write_system_files(HOST_NAME);
+        }
+        if self.this.node.id != NodeId::HOST {
+            set_for_users_guests(job.switches.get(self.this.node.id.level))?;
         }
         let watch = self.this.node.reports.symbols.then(Watch::start);
         let measured = match job.driver {

@@ -1,7 +1,6 @@
 //! The pages of which this level makes its guests' RAM.
 
 use std::fs;
-use std::path::Path;
 
 use anyhow::{Result, ensure};
 use nestvm_protocol::{FAULT_AROUND_FILE, FOLIOS_FILE, Guest, Pages, Switches, sets_boot_arg};
@@ -49,12 +48,5 @@ pub fn use_folios_with(switches: Option<&Switches>) {
         let gains = switches.map_or(default.trim() != "N", |on| on.contains(FAULT_AROUND));
         // A kernel whose pages are that large has no such folios.
         let _ = fs::write(FOLIOS_FILE, if gains { "always" } else { "never" });
-    }
-}
-
-/// For the deepest level, whose guests are the user's own.
-pub fn prepare_for_users_guests() {
-    if Path::new("/dev/kvm").exists() {
-        use_folios_with(None);
     }
 }

@@ -1,11 +1,11 @@
-//! The kernel series' switches. They belong to one VM and vanish with it, so no host is ever left
-//! changed.
+//! The kernel series' switches. A host's are set for one VM and vanish with it, so no host is ever
+//! left changed.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use nestvm_protocol::{Guest, Pages, Switches};
+use nestvm_protocol::{Guest, Pages, Switches, sets_boot_arg};
 use nestvm_stats::debugfs;
 
 use super::pages;
@@ -15,6 +15,33 @@ const PARAMETERS: &str = "/sys/module/kvm_arm/parameters";
 /// Needs no privilege.
 pub fn kernel_has_series() -> bool {
     Path::new(PARAMETERS).join("nested_fp_elision").exists()
+}
+
+/// For a deepest level that has KVM, whose guests are the user's own. Only a guest may call it,
+/// since this outlasts any VM. What the level's boot arguments set is left alone.
+pub fn set_for_users_guests(on: Option<&Switches>) -> Result<()> {
+    if !Path::new("/dev/kvm").exists() || !kernel_has_series() {
+        return Ok(());
+    }
+    if let Some(on) = on {
+        let boot_args = String::from_utf8_lossy(&fs::read("/proc/cmdline")?).into_owned();
+        for file in fs::read_dir(PARAMETERS)? {
+            let file = file?;
+            let parameter = file.file_name().to_string_lossy().into_owned();
+            if let Some(name) = parameter.strip_prefix("nested_")
+                && !sets_boot_arg(&boot_args, &format!("kvm_arm.{parameter}"))
+            {
+                write(&file.path(), on.contains(name))?;
+            }
+        }
+    }
+    pages::use_folios_with(None);
+    Ok(())
+}
+
+fn write(switch: &Path, is_on: bool) -> Result<()> {
+    fs::write(switch, if is_on { "Y" } else { "N" })
+        .with_context(|| format!("cannot set {}", switch.display()))
 }
 
 #[derive(Clone, Default)]
@@ -65,9 +92,6 @@ impl Switchboard {
         if self.has_small_pages {
             pages::use_folios_with(Some(on));
         }
-        self.files.iter().try_for_each(|(name, path)| {
-            fs::write(path, if on.contains(name) { "Y" } else { "N" })
-                .with_context(|| format!("cannot set {}", path.display()))
-        })
+        (self.files.iter()).try_for_each(|(name, path)| write(path, on.contains(name)))
     }
 }

@@ -52,6 +52,8 @@ pub struct Worker {
     pub accepts_sessions: bool,
     /// Its hypervisor has other guests that do the same work.
     pub has_peers: bool,
+    /// What it switches on for the VMs that commands start. `None` keeps the kernel's defaults.
+    pub switches: Option<Switches>,
     pub installer: Option<Installer>,
     pub application: Option<Application>,
 }
