@@ -24,14 +24,15 @@ impl Snapshot {
     /// Call this before the command has had any effect, as for [`Session::open`].
     pub fn take(name: &Name) -> Result<Self> {
         let home = Home::of(name)?;
+        let disks = home.hold_disks()?;
         if home.status()?.keeper.is_none() {
-            let _claim = home.claim()?;
             stop::catch_signals()?;
             return Self::of(&home, |changes| match needs_recovery(changes)? {
                 true => recover_changes(&home.changes_disk()),
                 false => Ok(()),
             });
         }
+        drop(disks);
         let mut session = Session::open(name, None, ClockUse::None)?;
         stop::catch_signals()?;
         let mut ask = |request, answer| {

@@ -127,8 +127,19 @@ impl Home {
         })
     }
 
+    /// Waits for it. While the file is open, the stack gains no keeper and is not removed, and
+    /// other stacks do not wait. Take it before a [`Turn`].
+    pub fn hold_disks(&self) -> Result<Option<File>> {
+        match File::open(&self.directory) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            lock => lock.and_then(|lock| lock.lock().map(|()| Some(lock))),
+        }
+        .with_context(|| self.cannot_write())
+    }
+
     pub fn claim(&self) -> Result<Claim> {
         let Self { name, directory } = self;
+        let _disks = self.hold_disks()?;
         let _turn = self.turn()?;
         // Removing the stack would take along whatever is there.
         ensure!(

@@ -72,15 +72,17 @@ pub fn execute() -> Result<()> {
 /// `args` are those of `given`.
 fn with_earlier_options(given: Words, args: &Args, record: &Record) -> Result<Words> {
     let earlier = Words::read(&record.arguments).map(|words| words.lasting());
-    if args.reset {
-        let replaced = earlier.ok().filter(|words| *words != given.lasting());
-        if let Some(words) = replaced.and_then(|words| words.quoted()) {
-            progress::say(format_args!("--reset drops the earlier options: {words}"));
-        }
-        return Ok(given);
-    }
     // The option that the user has now left out may be why the stack failed.
-    if record.is_untried && given.lasting().quoted().is_some() {
+    let is_retry = record.is_untried && given.lasting().quoted().is_some();
+    if args.reset || is_retry {
+        let why = match args.reset {
+            true => "--reset drops the earlier options".into(),
+            false => format!("{} never came up, so it drops these options", args.name),
+        };
+        let dropped = earlier.ok().map(|words| words.left_by(&given));
+        if let Some(words) = dropped.and_then(|words| words.quoted()) {
+            progress::say(format_args!("{why}: {words}"));
+        }
         return Ok(given);
     }
     // The parser's message could show a secret.
@@ -88,7 +90,8 @@ fn with_earlier_options(given: Words, args: &Args, record: &Record) -> Result<Wo
         let name = &args.name;
         anyhow!("the earlier options of {name} are no longer valid; give them all, with --reset")
     })?;
-    if record.image.is_some() {
+    let keeps_root = earlier.has("rootfs") && !given.has("rootfs") && !record.is_untried;
+    if record.image.is_some() || keeps_root {
         // The stack has them already, and the guest may have changed them.
         earlier = earlier.without(&["copy", "image"]);
     }

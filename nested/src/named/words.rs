@@ -120,6 +120,10 @@ impl Words {
         (!words.is_empty()).then(|| arguments::quoted(&words, &command_env::with_values(&matches)))
     }
 
+    pub fn has(&self, id: &str) -> bool {
+        self.0.iter().any(|it| it.is_any_of(&[id]))
+    }
+
     pub fn without(&self, ids: &[&str]) -> Self {
         let others = self.0.iter().filter(|it| !it.is_any_of(ids));
         Self(others.cloned().collect())

@@ -1,9 +1,10 @@
 //! A stack as a machine to work in: users, containers' settings, and saved systems.
 
-use std::fs;
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::PermissionsExt;
 use std::process::Stdio;
+use std::time::Duration;
+use std::{fs, thread};
 
 use crate::harness::{Invocation, assert_mentions, shell};
 use crate::images::samples;
@@ -37,10 +38,12 @@ fn a_saved_stack_starts_as_it_was_and_a_container_runs_as_its_image_says() {
         .nestvm("up dev --host emulator --depth 0 --image app.tar --init")
         .error(125);
     assert_mentions(&error, &["--init"]);
-    desk.up("--depth 2 --el2 --image app.tar --env TOKEN=given-secret");
-    desk.nestvm("exec dev -u 7")
-        .script(": <>/dev/kvm")
-        .expect_status(0);
+    let messages = desk.up("--depth 2 --el2 --image app.tar --env TOKEN=given-secret");
+    assert_mentions(&messages, &["drops these options: --init"]);
+    let as_in_docker = ": <>/dev/kvm; ulimit -n 65536
+        cat /proc/sys/net/ipv4/ip_unprivileged_port_start";
+    let mut ordinary = desk.nestvm("exec dev -u 7");
+    assert_eq!(ordinary.script(as_in_docker).text(), "0\n");
     let who = |user: &str| desk.nestvm(&format!("exec dev {user} -- sh /start"));
     assert_eq!(who("").text(), "0 0 /root /in/no/layer\n");
     assert_eq!(who("-u 1234:kvm -w /").text(), "1234 36 /home/app /\n");
@@ -68,7 +71,12 @@ fn a_saved_stack_starts_as_it_was_and_a_container_runs_as_its_image_says() {
 
     // The last change is now only in the disk's journal.
     desk.kill_keeper();
-    desk.nestvm("commit dev crashed.tar").expect_status(0);
+    let mut commit = desk.nestvm("commit dev crashed.tar").spawn().unwrap();
+    while commit.try_wait().unwrap().is_none() {
+        assert_eq!(desk.row()["state"], "crashed");
+        thread::sleep(Duration::from_millis(100));
+    }
+    assert!(commit.wait().unwrap().success());
     desk.nestvm("down --remove dev").expect_status(0);
     shell(here, "gzip -1 crashed.tar").expect_status(0);
     desk.up("--depth 0 --image crashed.tar.gz --user future");
@@ -80,6 +88,16 @@ fn a_saved_stack_starts_as_it_was_and_a_container_runs_as_its_image_says() {
     );
     let error = run("--as-container --image system.raw").error(125);
     assert_mentions(&error, &["no entry point"]);
+}
+
+#[test]
+fn a_restart_does_not_copy_over_what_the_guest_has_changed_on_its_root_disk() {
+    let desk = Desk(samples());
+    desk.up("--depth 0 --rootfs system.raw --copy directory/etc/word:/etc/copied");
+    desk.exec("echo edited >/etc/copied; busybox sync");
+    desk.kill_keeper();
+    desk.up("");
+    assert_eq!(desk.exec("cat /etc/copied"), "edited\n");
 }
 
 #[test]

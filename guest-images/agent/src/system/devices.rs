@@ -6,17 +6,24 @@ use std::os::unix::fs::PermissionsExt;
 
 use anyhow::Result;
 use nestvm_protocol::{DATA_DIRECTORY, Files, Node, Purpose, Worker};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::shares::mount::mount_all;
 use super::shares::writable::Writable;
 use super::{data, disks, network, overlay, run_directory};
 use crate::init::{self, hand_over};
 
+const FIRST_FREE_PORT: &str = "/proc/sys/net/ipv4/ip_unprivileged_port_start";
+
 /// Afterwards this process is in the node's root, and that root's init runs if it is to.
 pub fn set_up(node: &Node, worker: &Worker, files: &Files) -> Result<Writable> {
     if init::owns_level() {
         network::raise_loopback()?;
-        open_kvm_to_all()?;
+        // As most distributions' udev does, which an image may lack.
+        if_present(fs::set_permissions(
+            "/dev/kvm",
+            Permissions::from_mode(0o666),
+        ))?;
     }
     let net = node.net().map(|(_, net)| net);
     net.map_or(Ok(()), network::join)?;
@@ -34,6 +41,13 @@ pub fn set_up(node: &Node, worker: &Worker, files: &Files) -> Result<Writable> {
         (Some(root), None) => disks::enter_root(root, worker.starts_init)?,
         (None, _) => {}
     }
+    if node.disk_for(Purpose::Root).is_some() {
+        raise_most_open_files()?;
+    }
+    if init::owns_level() && changes.is_some() && !worker.starts_init {
+        // As in a container, whose server may be an ordinary user's.
+        if_present(fs::write(FIRST_FREE_PORT, "0"))?;
+    }
     if worker.starts_init {
         run_directory::prepare_init(changes.is_some())?;
     }
@@ -47,9 +61,17 @@ pub fn set_up(node: &Node, worker: &Worker, files: &Files) -> Result<Writable> {
     Ok(shares)
 }
 
-/// As most distributions' udev does, which an image may lack.
-fn open_kvm_to_all() -> io::Result<()> {
-    match fs::set_permissions("/dev/kvm", Permissions::from_mode(0o666)) {
+/// As systemd and Docker do. Only root could raise the kernel's own limit.
+fn raise_most_open_files() -> io::Result<()> {
+    let limit = Rlimit {
+        maximum: Some(512 << 10),
+        ..getrlimit(Resource::Nofile)
+    };
+    Ok(setrlimit(Resource::Nofile, limit)?)
+}
+
+fn if_present(change: io::Result<()>) -> io::Result<()> {
+    match change {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         outcome => outcome,
     }

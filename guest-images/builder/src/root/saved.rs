@@ -3,6 +3,7 @@
 //! It is made and unpacked without a guest, and without a look at any file on those disks.
 
 use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -28,7 +29,13 @@ pub fn snapshot_changes(
     check: impl Fn() -> Result<()>,
 ) -> Result<()> {
     const STRIDE_BYTES: u64 = 64 << 20;
-    copy.set_len(changes.metadata()?.len())?;
+    let disk = changes.metadata()?;
+    ensure!(
+        rustix::fs::seek(changes, Hole(0))? < disk.len() || disk.blocks() * 512 >= disk.len(),
+        "this file system does not tell where a file has holes, as NFS before 4.2 does not; \
+         move the stack to another, and set NESTVM_STATE"
+    );
+    copy.set_len(disk.len())?;
     for blocks in used_blocks::of(changes).context("the disk of changes is not sound")? {
         let [mut next, end] = [blocks.start, blocks.end].map(|it| it * BLOCK_BYTES as u64);
         while let Some(start) = next_data(changes, next)?.filter(|start| *start < end) {

@@ -9,8 +9,8 @@ use anyhow::{Context, Result, bail, ensure};
 use super::debian::DebianWith;
 
 /// A name that ends so is a mistyped path, and is sent to no registry.
-const FILE_EXTENSIONS: [&str; 10] = [
-    "bz2", "ext4", "gz", "img", "oci", "qcow2", "raw", "tar", "tgz", "xz",
+const FILE_EXTENSIONS: [&str; 11] = [
+    "bz2", "ext4", "gz", "img", "oci", "qcow2", "raw", "tar", "tgz", "xz", "zst",
 ];
 
 /// `debian`, a file, a directory or a registry's image.

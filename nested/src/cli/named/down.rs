@@ -44,6 +44,7 @@ pub fn execute(args: &Args) -> Result<()> {
         "{name} does not shut down; `nestvm down --force {name}` ends it"
     );
 
+    let _disks = home.hold_disks()?;
     let turn = home.turn()?;
     // Another `down` may have finished the work.
     let Some(after) = turn.status() else {
