@@ -8,7 +8,8 @@ use crate::harness::{Invocation, arm64_build, emulated};
 /// These hold on any KVM. Each prints what its guest did, and what that cost the guest's owner.
 const DELIVERY: &str = "ping-pong timers bursts masking migration two-vms other-threads";
 /// In these the client is the owner, and the kernel that it runs on must honour permits.
-const HAND_MADE: &str = "permit-honoured permit-exceeded permit-targets permit-timer permit-random";
+const HAND_MADE: &str = "permit-honoured permit-exceeded permit-targets permit-timer \
+    permit-paused permit-crowded permit-random";
 
 const EVERY_LEVEL: &str = "boot_args = 'panic_on_warn=1 loglevel=5'\n";
 const FORCED: &str = "boot_args = 'panic_on_warn=1 loglevel=5 kvm-arm.permit_force_exits=1'";

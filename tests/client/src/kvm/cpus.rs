@@ -1,4 +1,4 @@
-//! Where and how the calling thread is scheduled.
+//! Where and how a thread runs.
 
 use std::io;
 
@@ -22,4 +22,18 @@ pub fn set_policy(policy: i32) -> Result<()> {
     let error = io::Error::last_os_error();
     ensure!(status == 0, "cannot take policy {policy}: {error}");
     Ok(())
+}
+
+/// Ends the `KVM_RUN` that `thread` is in.
+///
+/// # Safety
+///
+/// The thread must not have been joined.
+pub unsafe fn interrupt(thread: libc::pthread_t) {
+    extern "C" fn ignore(_: i32) {}
+    // SAFETY: the handler does nothing, and the caller vouches for the ID.
+    unsafe {
+        libc::signal(libc::SIGUSR1, ignore as *const () as libc::sighandler_t);
+        libc::pthread_kill(thread, libc::SIGUSR1);
+    }
 }

@@ -1,12 +1,9 @@
 //! What KVM shows a VMM.
 
 use anyhow::{Result, ensure};
-use kvm_bindings::{
-    KVM_DEV_ARM_VGIC_GRP_ITS_REGS, KVM_VGIC_ITS_ADDR_TYPE, kvm_device_attr,
-    kvm_device_type_KVM_DEV_TYPE_ARM_VGIC_ITS,
-};
+use kvm_bindings::{KVM_DEV_ARM_VGIC_GRP_ITS_REGS, kvm_device_attr};
 
-use super::gic::{create_device, set_up};
+use super::its;
 use super::machine::Level::Hypervisor;
 use super::machine::{HCR_EL2, Machine};
 use super::registers::system_register;
@@ -33,11 +30,7 @@ pub fn reserved_bits() -> Result<()> {
 }
 
 pub fn its_offsets() -> Result<()> {
-    let its = create_device(
-        &Machine::new(0)?.vm,
-        kvm_device_type_KVM_DEV_TYPE_ARM_VGIC_ITS,
-    )?;
-    set_up(&its, &[(KVM_VGIC_ITS_ADDR_TYPE, 1 << 24)])?;
+    let its = its::create(&Machine::new(0)?.vm)?;
     let exists = |attr| {
         let group = KVM_DEV_ARM_VGIC_GRP_ITS_REGS;
         (its.has_device_attr(&kvm_device_attr {

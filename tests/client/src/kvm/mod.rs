@@ -9,6 +9,7 @@ mod exceptions;
 mod gic;
 mod held_page;
 mod interface;
+mod its;
 mod linked;
 mod machine;
 mod neighbours;
@@ -68,6 +69,8 @@ const CHECKS: &[(&str, Check)] = &[
     ("permit-exceeded", permits::exceeded),
     ("permit-targets", permits::targets),
     ("permit-timer", permits::timer),
+    ("permit-paused", permits::paused),
+    ("permit-crowded", permits::crowded),
     ("permit-random", permits::random),
 ];
 

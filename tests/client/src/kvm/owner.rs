@@ -57,7 +57,7 @@ pub fn read(vcpu: &mut Vcpu, id: u64) -> Result<u64> {
 }
 
 /// The IDs of the list registers.
-fn list(vcpu: &mut Vcpu) -> Result<Range<u64>> {
+pub fn list(vcpu: &mut Vcpu) -> Result<Range<u64>> {
     Ok(ICH_LR0_EL2..ICH_LR0_EL2 + (read(vcpu, ICH_VTR_EL2)? & 0xf) + 1)
 }
 

@@ -1,7 +1,10 @@
 //! The client plays a guest hypervisor, and offers KVM permits of its own making.
 
+use std::sync::OnceLock;
+
 use anyhow::{Context, Result, ensure};
 
+use super::counts::growth;
 use super::gic::Register::{Distributor, Interface, Redistributor};
 use super::gic::{
     DISTRIBUTOR_ON, GICD_CTLR, GICD_IIDR, Gic, ICACTIVER, ICC_CTLR_EL1, ICC_IGRPEN1_EL1,
@@ -10,11 +13,12 @@ use super::gic::{
 use super::machine::Level::Hypervisor;
 use super::machine::{Machine, STAGE_2, VTTBR_EL2};
 use super::owner::{
-    CALLED, HARDWARE, ICH_HCR_EL2, ISB, PRIORITY, TAKE, TRAPPED, USED, enter, mrs, msr, pending,
-    read,
+    CALLED, HARDWARE, ICH_HCR_EL2, ISB, PRIORITY, TAKE, TRAPPED, USED, enter, list, mrs, msr,
+    pending, read,
 };
-use super::registers::system_register;
+use super::registers::{system_register, x};
 use super::waiter::{FLAG, WAIT, while_waiting};
+use super::{cpus, its};
 
 const VMPIDR_EL2: u64 = system_register(4, 0, 0, 5);
 const ICC_SGI1R_EL1: u64 = system_register(0, 12, 11, 5);
@@ -118,6 +122,81 @@ pub fn targets() -> Result<()> {
         ensure!(
             sent.class == class && sent.registers.is_empty() && received.registers == registers,
             "with VMID {vmid} and permit {permit:#x}: {sent:x?} and {received:x?}"
+        );
+    }
+    Ok(())
+}
+
+/// The VMM stops a vCPU that has not run since an SGI was sent to it, and must find that to save.
+pub fn paused() -> Result<()> {
+    let Machine {
+        ram,
+        vcpus: [mut sender, mut target],
+        gic,
+        ..
+    } = machine()?;
+    let (top, thread) = (list(&mut target)?.end - 1, OnceLock::new());
+    let wait = || {
+        // SAFETY: this call cannot fail.
+        thread.get_or_init(|| unsafe { libc::pthread_self() });
+        cpus::set_policy(libc::SCHED_IDLE)?;
+        Ok(enter(&mut target, PERMIT, &[], &WAIT, FLAG))
+    };
+    let send = || {
+        // On the target's processor, which it therefore does not get back until the signal.
+        cpus::pin(1)?;
+        let sent = enter(&mut sender, PERMIT, &[], &[SEND], sgi(7, &[ITS_PEER]))?;
+        // SAFETY: the thread is joined only after this closure.
+        unsafe { cpus::interrupt(*thread.wait()) };
+        Ok(sent)
+    };
+    let (ended, sent) = while_waiting(ram, wait, send)?;
+    ensure!(
+        sent.class == CALLED && ended.is_err(),
+        "{sent:x?} and {ended:x?}"
+    );
+    let saved = gic.get(Interface(1, top))?;
+    ensure!(saved == pending(7), "the VMM reads {saved:#x}");
+    Ok(())
+}
+
+/// A direct LPI takes a list register that SGIs have left, and otherwise goes to the hypervisor.
+pub fn crowded() -> Result<()> {
+    let Machine {
+        vm,
+        ram,
+        vcpus: [mut vcpu, _],
+        gic,
+    } = machine()?;
+    let _its = its::create(&vm)?;
+    enable_timer(&gic)?;
+    its::map_lpi(ram, &mut vcpu)?;
+    let device = its::irqfd(&vm, &mut vcpu)?;
+    its::route_to_nested(&vm, &mut vcpu, ITSELF as u64)?;
+    let registers = list(&mut vcpu)?.count();
+    let permit = PERMIT & !ONE_REGISTER | (registers as u64 * ONE_REGISTER);
+    for (sgis, expected) in [(registers - 1, [1, 0]), (registers, [0, 1])] {
+        let mut code = Vec::new();
+        for intid in 0..sgis {
+            vcpu.set(x(2 + intid), sgi(intid, &[ITSELF]))?;
+            code.push(msr(ICC_SGI1R_EL1, u32::try_from(2 + intid)?));
+        }
+        code.extend([&WAIT[..], &its::AWAIT_LPI, &TAKE].concat());
+        let fates = growth(["direct_lpi_taken", "direct_lpi_returned"], || {
+            let wait = || enter(&mut vcpu, permit, &[], &code, FLAG);
+            let (mut exit, ()) = while_waiting(ram, wait, || Ok(device.write(1)?))?;
+            // A level above may have filled them in another order.
+            exit.registers.sort_unstable();
+            let kept = exit.registers.iter().copied().filter(|it| *it != 0);
+            ensure!(
+                kept.eq((0..sgis).map(pending)),
+                "{sgis} SGIs leave {exit:x?}"
+            );
+            Ok(())
+        })?;
+        ensure!(
+            fates == expected,
+            "beside {sgis} SGIs, the LPI's fates are {fates:?}"
         );
     }
     Ok(())

@@ -29,8 +29,6 @@ pub struct Threads {
     must_stop: Arc<AtomicBool>,
 }
 
-extern "C" fn ignore(_: i32) {}
-
 fn run(vcpu: &mut Vcpu, must_stop: &AtomicBool) -> Result<Exit> {
     while !must_stop.load(Ordering::SeqCst) {
         match vcpu.fd.run() {
@@ -47,8 +45,6 @@ fn run(vcpu: &mut Vcpu, must_stop: &AtomicBool) -> Result<Exit> {
 
 impl Threads {
     pub fn start(vcpus: Vec<Vcpu>, policy: i32) -> Self {
-        // SAFETY: the handler does nothing.
-        unsafe { libc::signal(libc::SIGUSR1, ignore as *const () as libc::sighandler_t) };
         let must_stop = Arc::new(AtomicBool::new(false));
         let (sender, endings) = mpsc::channel();
         let spawn = |(cpu, mut vcpu)| {
@@ -90,7 +86,7 @@ impl Threads {
             // A signal that comes just before `KVM_RUN` is lost.
             while !handle.is_finished() {
                 // SAFETY: the thread has not been joined, so its ID is valid.
-                unsafe { libc::pthread_kill(handle.as_pthread_t(), libc::SIGUSR1) };
+                unsafe { cpus::interrupt(handle.as_pthread_t()) };
                 thread::sleep(POLLING);
             }
         }
