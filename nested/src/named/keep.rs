@@ -1,7 +1,7 @@
 //! The keeper: the process that `up` leaves behind, which holds the stack.
 
 use std::os::fd::OwnedFd;
-use std::{env, io, path};
+use std::{env, fs, io, path};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::FromArgMatches;
@@ -90,19 +90,26 @@ fn with_earlier_options(given: Words, args: &Args, record: &Record) -> Result<Wo
         let name = &args.name;
         anyhow!("the earlier options of {name} are no longer valid; give them all, with --reset")
     })?;
-    let keeps_root = earlier.has("rootfs") && !given.has("rootfs") && !record.is_untried;
-    if record.image.is_some() || keeps_root {
-        // The stack has them already, and the guest may have changed them.
-        earlier = earlier.without(&["copy", "image"]);
-    }
     if env::current_dir()? != record.directory {
         earlier = earlier.anchored_at(&record.directory);
+    }
+    if record.image.is_some() || !record.is_untried && keeps_root_disk(&earlier, &given) {
+        // The stack has them already, and the guest may have changed them.
+        earlier = earlier.without(&["copy", "image"]);
     }
     let left = earlier.left_by(&given);
     if let Some(words) = left.quoted().filter(|_| !args.start.stack.quiet) {
         progress::say(format_args!("as before, unless you add --reset: {words}"));
     }
     Ok(given.and(&left))
+}
+
+/// Whether what was written to the earlier `--rootfs` will be there again.
+fn keeps_root_disk(earlier: &Words, given: &Words) -> bool {
+    let disk = |words: &Words| Some(fs::canonicalize(words.value("rootfs")?).ok());
+    // With `,ro`, the value names no file.
+    let old = disk(earlier).flatten();
+    old.is_some() && given.value("image").is_none() && disk(given).is_none_or(|new| new == old)
 }
 
 fn prepare(

@@ -120,8 +120,9 @@ impl Words {
         (!words.is_empty()).then(|| arguments::quoted(&words, &command_env::with_values(&matches)))
     }
 
-    pub fn has(&self, id: &str) -> bool {
-        self.0.iter().any(|it| it.is_any_of(&[id]))
+    pub fn value(&self, id: &str) -> Option<&str> {
+        let given = self.0.iter().find(|it| it.is_any_of(&[id]));
+        given.map(|it| &*it.value)
     }
 
     pub fn without(&self, ids: &[&str]) -> Self {

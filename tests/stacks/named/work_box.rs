@@ -96,7 +96,7 @@ fn a_restart_does_not_copy_over_what_the_guest_has_changed_on_its_root_disk() {
     desk.up("--depth 0 --rootfs system.raw --copy directory/etc/word:/etc/copied");
     desk.exec("echo edited >/etc/copied; busybox sync");
     desk.kill_keeper();
-    desk.up("");
+    desk.up("--rootfs ./system.raw");
     assert_eq!(desk.exec("cat /etc/copied"), "edited\n");
 }
 

@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
@@ -87,8 +88,7 @@ pub fn run(entry: &Entry) -> Result<()> {
         std::os::unix::fs::symlink(target, link)?;
     }
     load_modules()?;
-    let boot_args = fs::read("/proc/cmdline")?;
-    let is_open = |name| !sets_boot_arg(&String::from_utf8_lossy(&boot_args), name);
+    let is_open = |name| !is_boot_arg_set(name);
     let settings = SETTINGS
         .into_iter()
         .chain(matches!(entry, Entry::Guest).then_some(PASS_WFI));
@@ -122,6 +122,13 @@ pub fn run(entry: &Entry) -> Result<()> {
         status => eprintln!("nestvm-agent: ended with {status:?}"),
     }
     match reboot(RebootMode::RB_POWER_OFF).context("cannot power off")? {}
+}
+
+/// Whether the user has chosen this on the kernel's command line.
+pub fn is_boot_arg_set(name: &str) -> bool {
+    static BOOT_ARGS: LazyLock<Vec<u8>> =
+        LazyLock::new(|| fs::read("/proc/cmdline").unwrap_or_default());
+    sets_boot_arg(&String::from_utf8_lossy(&BOOT_ARGS), name)
 }
 
 pub fn load_modules() -> Result<()> {

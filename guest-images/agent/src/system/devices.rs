@@ -13,7 +13,11 @@ use super::shares::writable::Writable;
 use super::{data, disks, network, overlay, run_directory};
 use crate::init::{self, hand_over};
 
-const FIRST_FREE_PORT: &str = "/proc/sys/net/ipv4/ip_unprivileged_port_start";
+/// As a kernel argument, and as a file.
+const FIRST_FREE_PORT: (&str, &str) = (
+    "sysctl.net.ipv4.ip_unprivileged_port_start",
+    "/proc/sys/net/ipv4/ip_unprivileged_port_start",
+);
 
 /// Afterwards this process is in the node's root, and that root's init runs if it is to.
 pub fn set_up(node: &Node, worker: &Worker, files: &Files) -> Result<Writable> {
@@ -42,11 +46,11 @@ pub fn set_up(node: &Node, worker: &Worker, files: &Files) -> Result<Writable> {
         (None, _) => {}
     }
     if node.disk_for(Purpose::Root).is_some() {
-        raise_most_open_files()?;
+        raise_most_open_files();
     }
-    if init::owns_level() && changes.is_some() && !worker.starts_init {
+    if changes.is_some() && !worker.starts_init && !init::is_boot_arg_set(FIRST_FREE_PORT.0) {
         // As in a container, whose server may be an ordinary user's.
-        if_present(fs::write(FIRST_FREE_PORT, "0"))?;
+        if_present(fs::write(FIRST_FREE_PORT.1, "0"))?;
     }
     if worker.starts_init {
         run_directory::prepare_init(changes.is_some())?;
@@ -62,12 +66,13 @@ pub fn set_up(node: &Node, worker: &Worker, files: &Files) -> Result<Writable> {
 }
 
 /// As systemd and Docker do. Only root could raise the kernel's own limit.
-fn raise_most_open_files() -> io::Result<()> {
+fn raise_most_open_files() {
     let limit = Rlimit {
         maximum: Some(512 << 10),
         ..getrlimit(Resource::Nofile)
     };
-    Ok(setrlimit(Resource::Nofile, limit)?)
+    // This fails only if the user has lowered `fs.nr_open`.
+    let _ = setrlimit(Resource::Nofile, limit);
 }
 
 fn if_present(change: io::Result<()>) -> io::Result<()> {

@@ -3,9 +3,9 @@
 use std::fs;
 
 use anyhow::{Result, ensure};
-use nestvm_protocol::{FAULT_AROUND_FILE, FOLIOS_FILE, Guest, Pages, Switches, sets_boot_arg};
+use nestvm_protocol::{FAULT_AROUND_FILE, FOLIOS_FILE, Guest, Pages, Switches};
 
-use crate::init::owns_level;
+use crate::init::{is_boot_arg_set, owns_level};
 
 const HUGE_PAGES: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
 
@@ -40,11 +40,10 @@ pub fn prepare_for(guest: &Guest) -> Result<()> {
 /// Allocates anonymous memory in folios of 64 KiB if these switches, or else the kernel's default
 /// ones, gain by that. A real host and the user's own choice are left alone.
 pub fn use_folios_with(switches: Option<&Switches>) {
-    let is_chosen = |arguments: String| sets_boot_arg(&arguments, "thp_anon");
     let Ok(default) = fs::read_to_string(FAULT_AROUND_FILE) else {
         return;
     };
-    if owns_level() && !fs::read_to_string("/proc/cmdline").is_ok_and(is_chosen) {
+    if owns_level() && !is_boot_arg_set("thp_anon") {
         let gains = switches.map_or(default.trim() != "N", |on| on.contains(FAULT_AROUND));
         // A kernel whose pages are that large has no such folios.
         let _ = fs::write(FOLIOS_FILE, if gains { "always" } else { "never" });

@@ -5,10 +5,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use nestvm_protocol::{Guest, Pages, Switches, sets_boot_arg};
+use nestvm_protocol::{Guest, Pages, Switches};
 use nestvm_stats::debugfs;
 
 use super::pages;
+use crate::init::is_boot_arg_set;
 
 const PARAMETERS: &str = "/sys/module/kvm_arm/parameters";
 
@@ -24,12 +25,11 @@ pub fn set_for_users_guests(on: Option<&Switches>) -> Result<()> {
         return Ok(());
     }
     if let Some(on) = on {
-        let boot_args = String::from_utf8_lossy(&fs::read("/proc/cmdline")?).into_owned();
         for file in fs::read_dir(PARAMETERS)? {
             let file = file?;
             let parameter = file.file_name().to_string_lossy().into_owned();
             if let Some(name) = parameter.strip_prefix("nested_")
-                && !sets_boot_arg(&boot_args, &format!("kvm_arm.{parameter}"))
+                && !is_boot_arg_set(&format!("kvm_arm.{parameter}"))
             {
                 write(&file.path(), on.contains(name))?;
             }
