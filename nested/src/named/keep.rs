@@ -1,7 +1,7 @@
 //! The keeper: the process that `up` leaves behind, which holds the stack.
 
 use std::os::fd::OwnedFd;
-use std::{env, fs, io, path};
+use std::{env, io, path};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::FromArgMatches;
@@ -15,6 +15,7 @@ use super::keeper::Keeper;
 use super::kept_image::{adopt_image, say_if_source_has_changed};
 use super::record::{Record, State};
 use super::words::{Args, Words};
+use crate::options::attach::writable_disk;
 use crate::stack::start::Checked;
 use crate::stack::{GuestShutDown, Launch, log_path};
 use crate::term::progress::{self, Builds};
@@ -106,8 +107,7 @@ fn with_earlier_options(given: Words, args: &Args, record: &Record) -> Result<Wo
 
 /// Whether what was written to the earlier `--rootfs` will be there again.
 fn keeps_root_disk(earlier: &Words, given: &Words) -> bool {
-    let disk = |words: &Words| Some(fs::canonicalize(words.value("rootfs")?).ok());
-    // With `,ro`, the value names no file.
+    let disk = |words: &Words| Some(writable_disk(words.value("rootfs")?.as_ref()));
     let old = disk(earlier).flatten();
     old.is_some() && given.value("image").is_none() && disk(given).is_none_or(|new| new == old)
 }

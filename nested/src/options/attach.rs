@@ -122,7 +122,8 @@ fn same_file(a: &Path, b: &Path) -> bool {
     identity(a) == identity(b)
 }
 
-fn disk(argument: &OsStr) -> Result<UsersDisk> {
+/// The file, and whether `,ro`, `,raw` and `,direct` follow it.
+fn split_disk(argument: &OsStr) -> (&Path, [bool; 3]) {
     let (mut name, mut read_only, mut known_raw) = (argument.as_bytes(), false, false);
     let mut bypass_cache = false;
     loop {
@@ -137,6 +138,17 @@ fn disk(argument: &OsStr) -> Result<UsersDisk> {
         }
     }
     let path = Path::new(OsStr::from_bytes(name));
+    (path, [read_only, known_raw, bypass_cache])
+}
+
+/// The file that an argument of `--rootfs` names, if it exists and the guest may write to it.
+pub fn writable_disk(argument: &OsStr) -> Option<PathBuf> {
+    let (path, [read_only, ..]) = split_disk(argument);
+    path.canonicalize().ok().filter(|_| !read_only)
+}
+
+fn disk(argument: &OsStr) -> Result<UsersDisk> {
+    let (path, [read_only, known_raw, bypass_cache]) = split_disk(argument);
     let with_cure = |error| match error {
         Unusable::ReadOnly => anyhow!("{error}; allow that, or add `,ro` to its name"),
         Unusable::NotRaw(_) => anyhow!("{error}, or add `,raw` to its name if a guest wrote it so"),

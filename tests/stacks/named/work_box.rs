@@ -93,7 +93,7 @@ fn a_saved_stack_starts_as_it_was_and_a_container_runs_as_its_image_says() {
 #[test]
 fn a_restart_does_not_copy_over_what_the_guest_has_changed_on_its_root_disk() {
     let desk = Desk(samples());
-    desk.up("--depth 0 --rootfs system.raw --copy directory/etc/word:/etc/copied");
+    desk.up("--depth 0 --rootfs system.raw,raw --copy directory/etc/word:/etc/copied");
     desk.exec("echo edited >/etc/copied; busybox sync");
     desk.kill_keeper();
     desk.up("--rootfs ./system.raw");
