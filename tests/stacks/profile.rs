@@ -13,6 +13,7 @@ fn number(value: &Value) -> f64 {
     value.as_f64().unwrap()
 }
 
+/// The counters include what the marks vary by, so the window must hold thousands of traps.
 #[track_caller]
 fn assert_whole(profile: &Value) {
     let counted = number(&profile["run"]["levels"][0]["traps_per_op"]);
@@ -61,10 +62,9 @@ fn a_planted_read_is_named_at_its_level_with_its_count() {
 
 #[test]
 fn a_world_switch_apart_from_its_kernel_is_named() {
-    let report = emulated(
-        "profile --json --cpu neoverse-n2 --depth 2 --workload mmio --ops 200 --kvm-mode hvhe,pkvm",
-    )
-    .json();
+    let report =
+        emulated("profile --json --cpu neoverse-n2 --depth 2 --workload mmio --kvm-mode hvhe,pkvm")
+            .json();
     let profiles = report["profiles"].as_array().unwrap();
     assert_eq!(profiles.len(), 2);
     for (profile, most) in profiles.iter().zip([6.0, 30.0]) {

@@ -77,7 +77,7 @@ pub(super) fn make_image(
         if line.starts_with("  CC ") {
             compiled += 1;
             progress.update(format!(
-                "{compiled} files compiled; a first build has 1,000 to 2,000"
+                "{compiled} files compiled; a first build has 1,000 to 3,000"
             ));
         }
         let step = line.strip_prefix("  ");
